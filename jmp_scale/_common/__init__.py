@@ -1,0 +1,1 @@
+"""Helpers that every layer shares: pytree paths, text tables and NNX detection."""

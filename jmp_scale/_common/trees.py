@@ -1,0 +1,58 @@
+"""Classifying pytree leaves, and naming them by path."""
+
+import fnmatch
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_floating(leaf: Any) -> bool:
+    """Whether `leaf` is an array of real floating-point numbers."""
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether `leaf` holds real or complex floating-point numbers, as a gradient does."""
+    if is_array(leaf):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def is_narrow(leaf: Any) -> bool:
+    """Whether `leaf` is a floating-point array narrower than float32."""
+    return is_floating(leaf) and leaf.dtype.itemsize < 4
+
+
+def widen(leaf: Any) -> Any:
+    """Returns a narrow array as float32, and anything else as it is."""
+    return leaf.astype(jnp.float32) if is_narrow(leaf) else leaf
+
+
+def path_name(path: Sequence[Any]) -> str:
+    """Spells a pytree key path as `params/Dense_0/kernel`."""
+    # NNX keeps each array in a Variable's `value`, which is no part of the name users know.
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def path_matches(pattern: str, path: str) -> bool:
+    """Whether the glob `pattern` matches a run of whole `/`-separated parts of `path`."""
+    return fnmatch.fnmatchcase(f"/{path}/", f"*/{pattern.strip('/')}/*")
+
+
+def as_names(names: str | Sequence[str], argument: str) -> tuple[str, ...]:
+    """Accepts one string or several."""
+    found = tuple(names) if isinstance(names, list | tuple | set | frozenset) else (names,)
+    if not all(isinstance(name, str) and name for name in found):
+        raise TypeError(f"{argument} must be a non-empty string or a list of them, got {names!r}.")
+    return found  # type: ignore[return-value]

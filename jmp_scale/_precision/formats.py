@@ -1,0 +1,121 @@
+"""The floating-point formats, and whether an accelerator has them."""
+
+import dataclasses
+import functools
+import re
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberFormat:
+    """A floating-point format.
+
+    Attributes:
+      name: The dtype's name, such as `"bfloat16"`.
+      dtype: The JAX scalar type.
+      bytes: The size of one value.
+      max: The largest finite value.
+      min_normal: The smallest positive value that has full precision.
+      min_subnormal: The smallest positive value.
+      mantissa_bits: The stored bits of precision.
+      eps: The gap between 1 and the next value.
+      reduced: Whether the format is narrower than float32.
+    """
+
+    name: str
+    dtype: Any
+    bytes: int
+    max: float
+    min_normal: float
+    min_subnormal: float
+    mantissa_bits: int
+    eps: float
+    reduced: bool
+
+
+def _describe(dtype: Any) -> NumberFormat:
+    info = ml_dtypes.finfo(np.dtype(dtype))
+    return NumberFormat(
+        name=np.dtype(dtype).name,
+        dtype=dtype,
+        bytes=info.bits // 8,
+        max=float(info.max),
+        min_normal=float(info.smallest_normal),
+        min_subnormal=float(info.smallest_subnormal),
+        mantissa_bits=info.nmant,
+        eps=float(info.eps),
+        reduced=info.bits < 32,
+    )
+
+
+# The first spelling is the one that `str(policy)` uses, as in jmp.
+SPELLINGS = {
+    "float64": ("f64",),
+    "float32": ("full", "f32"),
+    "float16": ("f16",),
+    "bfloat16": ("bf16",),
+    "float8_e4m3fn": ("e4m3", "e4m3fn", "f8", "float8"),
+    "float8_e5m2": ("e5m2",),
+}
+FORMATS = {name: _describe(getattr(jnp, name)) for name in SPELLINGS}
+_BY_SPELLING = {s: FORMATS[name] for name, others in SPELLINGS.items() for s in (name, *others)}
+
+
+def half_dtype() -> Any:
+    """Returns bfloat16 on a TPU and float16 elsewhere."""
+    return jnp.bfloat16 if jax.default_backend() == "tpu" else jnp.float16
+
+
+def number_format(dtype: Any) -> NumberFormat:
+    """Describes a format, given as a dtype or by name.
+
+    Raises:
+      ValueError: If it is not float64, float32, float16, bfloat16 or one of the float8 formats
+        e4m3fn and e5m2.
+    """
+    if isinstance(dtype, str) and dtype == "half":
+        dtype = half_dtype()
+    try:
+        if dtype is not None:  # NumPy reads None as float64.
+            return _BY_SPELLING[dtype if isinstance(dtype, str) else np.dtype(dtype).name]
+    except (KeyError, TypeError):
+        pass
+    raise ValueError(f"Unknown dtype {dtype!r}. Use one of: half, {', '.join(_BY_SPELLING)}.")
+
+
+# The first NVIDIA compute capability with matrix units for each format.
+_FIRST_CUDA = {"float16": 7.0, "bfloat16": 8.0, "float8_e4m3fn": 8.9, "float8_e5m2": 8.9}
+
+
+def is_emulated(name: str, device: Any) -> bool:
+    """Whether `device` is an accelerator known to lack matrix units for the format."""
+    if device.platform == "gpu":
+        capability = str(getattr(device, "compute_capability", ""))
+        is_nvidia = re.fullmatch(r"\d+\.\d+", capability) is not None
+        return is_nvidia and float(capability) < _FIRST_CUDA.get(name, 0.0)
+    if device.platform == "tpu":
+        generation = re.search(r"\d+", device.device_kind)
+        if name.startswith("float8"):
+            return generation is not None and int(generation.group()) < 7
+        return name in ("float16", "float64")
+    return False
+
+
+@functools.cache
+def warn_if_emulated(name: str) -> None:
+    """Warns once for each format. Called on first use, as it starts JAX's backend."""
+    device = jax.local_devices()[0]
+    if is_emulated(name, device):
+        better = "float16" if is_emulated("bfloat16", device) else "bfloat16"
+        advice = "float32" if is_emulated(better, device) else f"mixed_{better}"
+        warnings.warn(
+            f"{device.device_kind} has no native {name} matmul, so it is emulated and gains no "
+            f"speed. Use get_policy({advice!r}).",
+            stacklevel=4,
+        )

@@ -1,0 +1,110 @@
+"""Which format holds the parameters, the computation and the outputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from jmp_scale._common.trees import as_names
+from jmp_scale._precision.casts import cast_floating
+from jmp_scale._precision.formats import SPELLINGS, number_format, warn_if_emulated
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The dtypes of parameters, computation and outputs.
+
+    A policy is hashable and can be passed to a jitted function. Its casts touch floating-point
+    arrays only. Casts to float8 saturate finite values.
+
+    Attributes:
+      param_dtype: The dtype in which parameters are stored.
+      compute_dtype: The dtype of the computation; under `autocast`, of matmul operands.
+      output_dtype: The dtype of results.
+      exempt: Glob patterns, such as `"LayerNorm_*"`, for the paths of leaves that are never cast.
+    """
+
+    param_dtype: Any
+    compute_dtype: Any
+    output_dtype: Any
+    exempt: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for field in ("param_dtype", "compute_dtype", "output_dtype"):
+            try:
+                object.__setattr__(self, field, number_format(getattr(self, field)).dtype)
+            except ValueError as error:
+                raise ValueError(f"{field}: {error}") from None
+        object.__setattr__(self, "exempt", as_names(self.exempt, "exempt"))
+
+    def cast_to_param(self, x: T) -> T:
+        """Casts a pytree to the parameter dtype."""
+        return cast_floating(x, self.param_dtype, self.exempt)
+
+    def cast_to_compute(self, x: T) -> T:
+        """Casts a pytree to the compute dtype."""
+        warn_if_emulated(number_format(self.compute_dtype).name)
+        return cast_floating(x, self.compute_dtype, self.exempt)
+
+    def cast_to_output(self, x: T) -> T:
+        """Casts a pytree to the output dtype."""
+        return cast_floating(x, self.output_dtype, self.exempt)
+
+    def with_output_dtype(self, output_dtype: Any) -> "Policy":
+        """Returns a copy with another output dtype."""
+        return dataclasses.replace(self, output_dtype=output_dtype)
+
+    def __str__(self) -> str:
+        dtypes = (self.param_dtype, self.compute_dtype, self.output_dtype)
+        return "p={},c={},o={}".format(*(SPELLINGS[number_format(d).name][0] for d in dtypes))
+
+
+_MIXED = ("mixed_float16", "mixed_bfloat16", "mixed_float8")
+_KEYS = {"p": "p", "params": "p", "c": "c", "compute": "c", "o": "o", "output": "o"}
+
+
+def get_policy(policy_name: str, *, exempt: str | Sequence[str] = ()) -> Policy:
+    """Builds a policy from its name.
+
+    Args:
+      policy_name: `"mixed_float16"`, `"mixed_bfloat16"` or `"mixed_float8"`, which have float32
+        parameters and outputs; a dtype for all three, such as `"float32"`; or parts, such as
+        `"params=float32,compute=float16,output=float32"` or `"p=f32,c=f16"`. Among the parts,
+        parameters default to float32, compute to the parameters' dtype and output to compute's.
+      exempt: Glob patterns for the paths of leaves that are never cast.
+    """
+    if not isinstance(policy_name, str):
+        raise TypeError(f"policy_name must be a string, as 'mixed_float16', got {policy_name!r}.")
+    if policy_name in _MIXED:
+        return Policy("float32", policy_name.removeprefix("mixed_"), "float32", exempt)
+    if "=" not in policy_name:
+        try:
+            dtype = number_format(policy_name).dtype
+        except ValueError as error:
+            raise ValueError(f"{error} Or name a policy: {', '.join(_MIXED)}.") from None
+        return Policy(dtype, dtype, dtype, exempt)
+    parts = {}
+    for part in policy_name.split(","):
+        key, _, value = (text.strip() for text in part.partition("="))
+        if key not in _KEYS:
+            raise ValueError(
+                f"Unknown key {key!r} in {policy_name!r}. Use 'params', 'compute' or 'output'."
+            )
+        parts[_KEYS[key]] = value
+    params = parts.get("p", "float32")
+    compute = parts.get("c", params)
+    return Policy(params, compute, parts.get("o", compute), exempt)
+
+
+def as_policy(policy: Policy | str) -> Policy:
+    if isinstance(policy, str):
+        return get_policy(policy)
+    if not isinstance(policy, Policy):
+        raise TypeError(
+            f"policy must be a Policy or its name, such as 'mixed_float16', got {policy!r}."
+        )
+    return policy
