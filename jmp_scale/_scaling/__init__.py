@@ -1,0 +1,1 @@
+"""Loss scales, the guarded optax transformation and its statistics."""

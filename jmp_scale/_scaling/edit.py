@@ -1,0 +1,79 @@
+"""Changing the loss scale inside an optimizer state."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jmp_scale._scaling import rule
+from jmp_scale._scaling.lookup import replace_guard
+from jmp_scale._scaling.state import LossScaleState, new_tally, no_fault
+
+T = TypeVar("T")
+
+
+def assign(old: Any, new: Any) -> Any:
+    """New values in fresh buffers that have the dtype, shape and sharding of the old."""
+    return jax.tree.map(lambda o, n: jnp.zeros_like(o) + jnp.asarray(n, o.dtype), old, new)
+
+
+def set_loss_scale(
+    state: T, loss_scale: Any = None, *, min_loss_scale: Any = None, max_loss_scale: Any = None
+) -> T:
+    """Returns `state` with another scale or other bounds. A jitted step is not traced again.
+
+    The scale is clamped into the bounds. Setting it restarts the count towards the next growth.
+
+    Args:
+      state: An optimizer state from `with_loss_scale`.
+      loss_scale: The new scale, or None to keep it.
+      min_loss_scale: The new floor, or None to keep it.
+      max_loss_scale: The new ceiling, or None to keep it.
+    """
+    given = {
+        "loss_scale": loss_scale,
+        "min_loss_scale": min_loss_scale,
+        "max_loss_scale": max_loss_scale,
+    }
+
+    def change(guard: LossScaleState) -> LossScaleState:
+        old = guard.scale
+        values = {k: getattr(old, k) if v is None else v for k, v in given.items()}
+        rule.validate(**values)
+        new = assign(old, old._replace(**values))
+        new = new._replace(
+            loss_scale=rule.clamp(new.loss_scale, new.min_loss_scale, new.max_loss_scale),
+            counter=new.counter if loss_scale is None else jnp.zeros_like(new.counter),
+        )
+        floor_streak = jnp.where(rule.at_floor(new), guard.tally.floor_streak, 0)
+        return guard._replace(scale=new, tally=guard.tally._replace(floor_streak=floor_streak))
+
+    return replace_guard(state, change)
+
+
+def _without_stats(guard: LossScaleState) -> LossScaleState:
+    return guard._replace(
+        tally=assign(guard.tally, new_tally(guard.scale)),
+        fault=assign(guard.fault, no_fault()),
+    )
+
+
+def reset_stats(state: T) -> T:
+    """Returns `state` with its statistics cleared. The scale and the optimizer are kept."""
+    return replace_guard(state, _without_stats)
+
+
+def reset_loss_scale(state: T) -> T:
+    """Returns `state` with its scale, period and statistics as they were at the start.
+
+    The bounds, the wrapped optimizer's state and the master weights are kept.
+    """
+
+    def change(guard: LossScaleState) -> LossScaleState:
+        old = guard.scale
+        counts: Any = dict.fromkeys(("counter", "overflows", "window_steps", "window_overflows"), 0)
+        start = rule.clamp(old.initial_scale, old.min_loss_scale, old.max_loss_scale)
+        new = old._replace(loss_scale=start, period=old.initial_period, **counts)
+        return _without_stats(guard._replace(scale=assign(old, new)))
+
+    return replace_guard(state, change)

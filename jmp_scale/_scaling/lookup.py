@@ -1,0 +1,141 @@
+"""Finding the loss scale inside an optimizer state, and refusing wrong placements."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import optax
+
+from jmp_scale._common import nnx
+from jmp_scale._common.trees import PyTree
+from jmp_scale._scaling.scales import LossScale
+from jmp_scale._scaling.state import ClippingLink, LossScaleState
+
+T = TypeVar("T")
+
+_HOW_TO_NEST = "Put it outermost: jmp_scale.with_loss_scale(optax.chain(...))."
+CLIP_ACCUMULATED = (
+    "max_norm would clip each micro-batch, not the gradient that optax.MultiSteps accumulates. "
+    "Drop max_norm and clip inside: with_loss_scale(optax.MultiSteps(optax.chain("
+    "optax.clip_by_global_norm(max_norm), optimizer), k))."
+)
+
+
+def is_guard(node: Any) -> bool:
+    return isinstance(node, LossScaleState)
+
+
+def instances(tree: PyTree, kind: Any) -> list[Any]:
+    """The outermost nodes of `tree` that are of `kind`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def _search(node: Any, trail: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yields each scale with its trail: every ancestor, and the siblings before and after."""
+    if is_guard(node) or isinstance(node, LossScale):
+        yield node, trail
+        if is_guard(node):
+            yield from ((inner, ()) for inner in instances(node.inner_state, LossScaleState))
+        return
+    children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+    for i, child in enumerate(children):
+        if child is not node and instances(child, LossScaleState | LossScale):
+            yield from _search(child, (*trail, (node, children[:i], children[i + 1 :])))
+
+
+def _is_link(node: Any) -> bool:
+    """Whether `node` looks like a transformation's state, and not, say, like parameters."""
+    if type(node) is tuple:
+        return all(map(_is_link, node))
+    return isinstance(node, tuple)
+
+
+def _check_placement(guard: LossScaleState, trail: tuple[Any, ...]) -> None:
+    for parent, before, after in trail:
+        if isinstance(parent, optax.MultiStepsState):
+            raise ValueError(
+                "with_loss_scale is inside optax.MultiSteps, where one overflow poisons the "
+                "accumulator for good. Nest them the other way: "
+                "with_loss_scale(optax.MultiSteps(optimizer, k))."
+            )
+        if type(parent).__module__.startswith("optax."):
+            raise ValueError(
+                f"with_loss_scale is inside another optax wrapper ({type(parent).__name__}), so "
+                f"it cannot unscale and skip the whole update. {_HOW_TO_NEST}"
+            )
+        is_chain = type(parent) in (tuple, collections.OrderedDict)
+        if not is_chain or not all(map(_is_link, before + after)):
+            continue
+        if before:
+            raise ValueError(
+                "with_loss_scale is not the first link of its optax.chain, so the links before "
+                f"it see scaled gradients. {_HOW_TO_NEST}"
+            )
+        if after and guard.master is not None:
+            raise ValueError(
+                "with_loss_scale keeps master weights, which the later links of its optax.chain "
+                f"would not reach. {_HOW_TO_NEST}"
+            )
+        if isinstance(guard.inner_state, ClippingLink) and instances(after, optax.MultiStepsState):
+            raise ValueError(CLIP_ACCUMULATED)
+
+
+def _find(state: PyTree) -> Any:
+    found = list(_search(state, ()))
+    if not found:
+        raise ValueError(
+            f"state ({type(state).__name__}) holds no loss scale. Wrap the optimizer, as in "
+            "tx = jmp_scale.with_loss_scale(optimizer), and pass the state from tx.init(params)."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"state holds {len(found)} loss scales. Pass the state of one optimizer, and use "
+            f"with_loss_scale once in each. {_HOW_TO_NEST}"
+        )
+    node, trail = found[0]
+    if not is_guard(node):
+        return node
+    _check_placement(node, trail)
+    return _unbox(node)
+
+
+def _is_box(node: Any) -> bool:
+    module = nnx.loaded()
+    return module is not None and isinstance(node, module.Variable)
+
+
+def _unbox(tree: T) -> T:
+    """`nnx.Optimizer` keeps each array of the state in a Variable."""
+    if nnx.loaded() is None:
+        return tree
+    return jax.tree.map(lambda x: x.get_value() if _is_box(x) else x, tree, is_leaf=_is_box)
+
+
+def find_guard(state: PyTree) -> LossScaleState:
+    """Returns the one `with_loss_scale` state inside `state`."""
+    found = _find(state)
+    if not is_guard(found):
+        raise TypeError(
+            f"state is a {type(found).__name__}, which keeps no statistics. Pass the state of "
+            "jmp_scale.with_loss_scale(optimizer, loss_scale)."
+        )
+    return found
+
+
+def current_scale(state: PyTree) -> Any:
+    """Returns the scale of a loss scale, or of an optimizer state with one inside."""
+    found = _find(state)
+    return found.scale.loss_scale if is_guard(found) else found.loss_scale
+
+
+def replace_guard(state: T, change: Callable[[LossScaleState], LossScaleState]) -> T:
+    """Returns `state` with its `with_loss_scale` state changed."""
+    new = jax.tree.leaves(change(find_guard(state)))
+
+    def swap(node: Any) -> Any:
+        # Unflattening into the old structure puts NNX's Variables back.
+        return jax.tree.unflatten(jax.tree.structure(node), new) if is_guard(node) else node
+
+    return jax.tree.map(swap, state, is_leaf=is_guard)

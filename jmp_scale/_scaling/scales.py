@@ -1,0 +1,207 @@
+"""Loss scales that stand alone, with jmp's interface."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmp_scale._common.trees import is_inexact, widen
+from jmp_scale._scaling import rule
+
+T = TypeVar("T")
+
+_OVERWRITE = jax.tree_util.DictKey("_overwrite_with_gradient")
+
+
+def is_overwrite(path: tuple[Any, ...]) -> bool:
+    """Whether a leaf is Flax's float8 state, whose "gradient" is really its next value."""
+    return _OVERWRITE in path
+
+
+def times(leaf: Any, factor: Any) -> jax.Array:
+    """Multiplies in float32, or in the leaf's own dtype if that is wider."""
+    leaf = jnp.asarray(widen(leaf))
+    return leaf * jnp.asarray(factor).astype(leaf.dtype)
+
+
+def multiply(tree: T, factor: Any) -> T:
+    """Multiplies the leaves that are losses or gradients, and passes the others through."""
+    return jax.tree.map_with_path(
+        lambda path, x: times(x, factor) if is_inexact(x) and not is_overwrite(path) else x, tree
+    )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class NoOpLossScale:
+    """No scaling, for formats with float32's range."""
+
+    @property
+    def loss_scale(self) -> np.float32:
+        return np.float32(1)
+
+    def scale(self, tree: T) -> T:
+        """Returns `tree`."""
+        return tree
+
+    def unscale(self, tree: T) -> T:
+        """Returns `tree`."""
+        return tree
+
+    def adjust(self, grads_finite: Any) -> "NoOpLossScale":
+        """Returns this scale."""
+        return self
+
+
+class _Multiplies:
+    loss_scale: Any
+
+    def scale(self, tree: T) -> T:
+        """Multiplies the floating-point leaves by the scale, widening them to float32 first."""
+        return multiply(tree, self.loss_scale)
+
+    def unscale(self, tree: T) -> T:
+        """Divides the floating-point leaves by the scale, widening them to float32 first."""
+        return multiply(tree, 1 / self.loss_scale)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class StaticLossScale(_Multiplies):
+    """A fixed scale. As a pytree it has no leaves."""
+
+    loss_scale: Any
+
+    def __post_init__(self) -> None:
+        rule.validate(loss_scale=self.loss_scale)
+        value = self.loss_scale
+        value = value.astype(jnp.float32) if _is_traced(value) else np.float32(float(value))
+        object.__setattr__(self, "loss_scale", value)
+
+    def adjust(self, grads_finite: Any) -> "StaticLossScale":
+        """Returns this scale."""
+        return self
+
+
+_SETTINGS = {
+    "period": int,
+    "factor": float,
+    "min_loss_scale": float,
+    "backoff_factor": float,
+    "max_loss_scale": float,
+    "hysteresis": int,
+}
+_ADAPTIVE_STATE = ("period", "window_steps", "window_overflows")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
+class DynamicLossScale(_Multiplies):
+    """A scale that grows while gradients are finite and backs off when they overflow.
+
+    Its leaves are `[loss_scale, counter]`. Hysteresis and an adaptive period add their counts.
+    For a gradual scale, use `factor=1.1, backoff_factor=0.8`.
+
+    Attributes:
+      loss_scale: The scale, held in float32 and clamped into the bounds.
+      counter: Clean steps since the last growth or overflow.
+      period: The number of clean steps in a row after which the scale grows.
+      factor: What the scale is multiplied by when it grows.
+      min_loss_scale: The floor, which may be as low as 0.
+      backoff_factor: What the scale is multiplied by when it backs off; `1 / factor` if None.
+      max_loss_scale: The ceiling.
+      hysteresis: Back off on this overflow since the last growth, and on every later one.
+      adaptive_period: After every 100 steps, double the period (up to 10,000) if over 10% of them
+        overflowed, and halve it (down to 100) if under 1% did.
+    """
+
+    loss_scale: Any = 2.0**16
+    counter: Any = 0
+    period: Any = 2000
+    factor: Any = 2
+    min_loss_scale: Any = 1
+    _: dataclasses.KW_ONLY
+    backoff_factor: Any = None
+    max_loss_scale: Any = 2.0**24
+    hysteresis: Any = 1
+    adaptive_period: bool = False
+    overflows: Any = dataclasses.field(default=np.int32(0), init=False, repr=False)
+    window_steps: Any = dataclasses.field(default=np.int32(0), init=False, repr=False)
+    window_overflows: Any = dataclasses.field(default=np.int32(0), init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        values = {name: getattr(self, name) for name in _SETTINGS}
+        if self.backoff_factor is None:
+            del values["backoff_factor"]
+        rule.validate(loss_scale=self.loss_scale, counter=self.counter, **values)
+        values = {k: v if _is_traced(v) else _SETTINGS[k](v) for k, v in values.items()}
+        low, high = values["min_loss_scale"], values["max_loss_scale"]
+        # NumPy where it will do, so that building a scale starts no backend.
+        on_device = any(isinstance(v, jax.Array) for v in (self.loss_scale, low, high))
+        xp: Any = jnp if on_device else np
+        scale = xp.clip(xp.asarray(self.loss_scale, np.float32), low, high)
+        values["loss_scale"] = xp.minimum(scale, rule.LARGEST_SCALE)
+        xp = jnp if isinstance(self.counter, jax.Array) else np
+        values["counter"] = xp.asarray(self.counter, np.int32)[()]
+        if self.adaptive_period and not _is_traced(self.period):
+            values["period"] = np.int32(values["period"])
+        vars(self).update(values, _leaves=self._leaf_names(values))
+
+    def _leaf_names(self, values: dict[str, Any]) -> tuple[str, ...]:
+        names = ["loss_scale", "counter"]
+        if _is_traced(self.hysteresis) or self.hysteresis > 1:
+            names.append("overflows")
+        if self.adaptive_period:
+            names.extend(_ADAPTIVE_STATE)
+        names.extend(name for name, v in values.items() if _is_traced(v) and name not in names)
+        return tuple(names)
+
+    def adjust(self, grads_finite: Any) -> "DynamicLossScale":
+        """Returns the scale for the next step, given whether this one's gradients were finite."""
+        if jnp.ndim(grads_finite) != 0:
+            raise ValueError("grads_finite must be a boolean scalar, such as all_finite(grads).")
+        state = rule.advance(to_scale_state(self), jnp.asarray(grads_finite, bool))
+        _, static = self.tree_flatten_with_keys()
+        leaves = [getattr(state, name, getattr(self, name)) for name in static[0]]
+        return self.tree_unflatten(static, leaves)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        names = vars(self)["_leaves"]
+        others = (f.name for f in dataclasses.fields(self) if f.init and f.name not in names)
+        static = (names, tuple((name, getattr(self, name)) for name in others))
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "DynamicLossScale":
+        # No validation: checkpointers and sharding specs put other things in the leaves.
+        names, settings = static
+        scale = object.__new__(cls)
+        vars(scale).update(settings, _leaves=names, **dict(zip(names, leaves, strict=True)))
+        return scale
+
+
+LossScale = NoOpLossScale | StaticLossScale | DynamicLossScale
+
+
+def to_scale_state(scale: LossScale) -> rule.ScaleState:
+    """Returns the array form, in which one rule serves all three kinds."""
+    if not isinstance(scale, DynamicLossScale):
+        scale = DynamicLossScale(
+            scale.loss_scale, factor=1, min_loss_scale=0, max_loss_scale=rule.LARGEST_SCALE
+        )
+    copied = set(rule.ScaleState._fields) & {f.name for f in dataclasses.fields(scale)}
+    values = {name: getattr(scale, name) for name in copied}
+    if scale.backoff_factor is None:
+        values["backoff_factor"] = 1 / scale.factor
+    return rule.make_scale_state(
+        **values,
+        growth_factor=scale.factor,
+        initial_scale=scale.loss_scale,
+        initial_period=scale.period,
+    )

@@ -1,0 +1,123 @@
+"""The optimizer state of `with_loss_scale`. Its field names are a checkpoint format."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jmp_scale._scaling import rule
+
+# The state names the bad leaf itself, as UTF-8, because an optimizer state need not have the
+# parameters' structure and may be read back without them.
+NAME_BYTES = 128
+
+
+class Fault(NamedTuple):
+    """What was wrong with the last skipped step."""
+
+    first_bad_leaf: jax.Array
+    first_bad_path: jax.Array
+    nan_leaves: jax.Array
+    inf_leaves: jax.Array
+
+
+class Tally(NamedTuple):
+    """Running statistics."""
+
+    steps: jax.Array
+    skipped: jax.Array
+    growths: jax.Array
+    backoffs: jax.Array
+    finite: jax.Array
+    clean_streak: jax.Array
+    skipped_streak: jax.Array
+    floor_streak: jax.Array  # Skips in a row at a scale that can go no lower.
+    previous_scale: jax.Array
+    grad_norm: jax.Array
+
+
+class BareLink(NamedTuple):
+    """Stands for the inner state when `with_loss_scale` wraps nothing."""
+
+
+class ClippingLink(NamedTuple):
+    """As `BareLink`, with `max_norm` set."""
+
+
+class LossScaleState(NamedTuple):
+    """The state of `with_loss_scale`."""
+
+    scale: rule.ScaleState
+    tally: Tally
+    fault: Fault
+    inner_state: Any
+    master: Any  # float32 copies of the narrow parameters, or None if there are none.
+    monitor: Any  # Per-layer histories, or None.
+
+
+def _count(value: int = 0) -> jax.Array:
+    return jnp.array(value, jnp.int32)
+
+
+def no_fault() -> Fault:
+    return Fault(_count(-1), jnp.zeros(NAME_BYTES, jnp.uint8), _count(), _count())
+
+
+def new_tally(scale: rule.ScaleState) -> Tally:
+    values = {name: _count() for name in Tally._fields}
+    return Tally(**values)._replace(
+        finite=jnp.array(True),
+        previous_scale=jnp.copy(scale.loss_scale),
+        grad_norm=jnp.zeros((), jnp.float32),
+    )
+
+
+def record_step(state: LossScaleState, finite: jax.Array, norm: jax.Array) -> LossScaleState:
+    """Moves the scale and the statistics on by one step."""
+    old, new, tally = state.scale, rule.advance(state.scale, finite), state.tally
+
+    def total(count: jax.Array, happened: jax.Array) -> jax.Array:
+        return jnp.where(happened, optax.safe_increment(count), count)
+
+    def streak(count: jax.Array, happened: jax.Array) -> jax.Array:
+        return jnp.where(happened, optax.safe_increment(count), 0)
+
+    tally = Tally(
+        steps=optax.safe_increment(tally.steps),
+        skipped=total(tally.skipped, ~finite),
+        growths=total(tally.growths, new.loss_scale > old.loss_scale),
+        backoffs=total(tally.backoffs, new.loss_scale < old.loss_scale),
+        finite=finite,
+        clean_streak=streak(tally.clean_streak, finite),
+        skipped_streak=streak(tally.skipped_streak, ~finite),
+        floor_streak=streak(tally.floor_streak, ~finite & rule.at_floor(old)),
+        previous_scale=old.loss_scale,
+        grad_norm=norm.astype(jnp.float32),
+    )
+    return state._replace(scale=new, tally=tally)
+
+
+def encode_names(names: Sequence[str]) -> np.ndarray:
+    """One row of bytes for each name. A name that is too long keeps its end."""
+    rows = (name.encode(errors="replace")[-NAME_BYTES:].ljust(NAME_BYTES, b"\0") for name in names)
+    return np.frombuffer(b"".join(rows), np.uint8).reshape(len(names), NAME_BYTES)
+
+
+def decode_name(row: Any) -> str:
+    return np.asarray(row, np.uint8).tobytes().rstrip(b"\0").decode(errors="ignore")
+
+
+def find_fault(squares: jax.Array, names: Sequence[str]) -> Fault:
+    """Reads the fault off each leaf's squared norm, with no second pass over the gradients."""
+    bad = ~jnp.isfinite(squares)
+    # If only the total overflowed, the largest leaf is the one to look at.
+    first = jnp.argmax(jnp.where(bad, jnp.inf, squares)).astype(jnp.int32)
+    return Fault(
+        first_bad_leaf=first,
+        first_bad_path=jnp.asarray(encode_names(names))[first],
+        nan_leaves=jnp.isnan(squares).sum(dtype=jnp.int32),
+        inf_leaves=jnp.isinf(squares).sum(dtype=jnp.int32),
+    )

@@ -1,0 +1,127 @@
+"""The optax transformation, and applying its updates."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jmp_scale._common.trees import PyTree, widen
+from jmp_scale._scaling.finite import select_tree
+from jmp_scale._scaling.guard import Guard, as_axes, cast_like, checked_max_norm
+from jmp_scale._scaling.leaves import Layout
+from jmp_scale._scaling.lookup import find_guard, is_guard
+from jmp_scale._scaling.scales import DynamicLossScale, LossScale
+
+T = TypeVar("T")
+
+
+def with_loss_scale(
+    inner: Any = None,
+    loss_scale: LossScale = DynamicLossScale(),  # noqa: B008
+    *,
+    max_norm: float | None = None,
+    axis_name: Hashable | Sequence[Hashable] | None = None,
+    master_weights: bool = True,
+    skip_nonfinite: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps an optimizer so that it takes scaled gradients and skips the steps that overflow.
+
+    Each update widens and unscales the gradients, checks that their global norm is finite, clips
+    them if asked, and runs `inner` under `jax.lax.cond`. A skipped step leaves the parameters and
+    the whole inner state as they were.
+
+    With no `inner`, it can be the first link of an `optax.chain`. There `tx.update` can only hand
+    zeros to the later links on a skip, so momentum and weight decay still move the parameters;
+    `apply_gradients` makes the skip exact.
+
+    Args:
+      inner: The optax transformation to wrap. Extra arguments of `update` are passed on to it.
+      loss_scale: The scale and its rule. The check stays on with `NoOpLossScale()`.
+      max_norm: If set, the unscaled gradients are clipped to this global norm.
+      axis_name: The `shard_map` or `pmap` axes over which the gradients are sharded. Squared norms
+        are summed over them. Omit it for gradients that are already averaged; nothing is averaged
+        here.
+      master_weights: Whether to keep float32 copies of the parameters that are narrower.
+      skip_nonfinite: If False, bad steps are counted and move the scale, but are applied.
+    """
+    if isinstance(inner, optax.MultiSteps):
+        inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)  # type: ignore[arg-type]
+    if inner is not None and not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(
+            f"inner must be an optax transformation, such as optax.adamw(1e-3), got {inner!r}. "
+            "Pass a scale by keyword: loss_scale=..."
+        )
+    if not isinstance(loss_scale, LossScale):
+        raise TypeError(
+            "loss_scale must be DynamicLossScale(...), StaticLossScale(...) or NoOpLossScale(), "
+            f"got {loss_scale!r}."
+        )
+    guard = Guard(
+        inner=None if inner is None else optax.with_extra_args_support(inner),
+        loss_scale=loss_scale,
+        max_norm=checked_max_norm(max_norm),
+        axes=as_axes(axis_name),
+        master_weights=master_weights,
+        skip_nonfinite=skip_nonfinite,
+    )
+    return optax.GradientTransformationExtraArgs(guard.init, guard.update)  # type: ignore[arg-type]
+
+
+def apply_gradients(
+    tx: optax.GradientTransformation, grads: PyTree, state: Any, params: T, **extra_args: Any
+) -> tuple[T, Any]:
+    """Updates the optimizer state and the parameters in one call.
+
+    This is faster than `tx.update` and `optax.apply_updates`, as the updates never leave the
+    `cond`. A skip is exact whether `with_loss_scale` wraps the optimizer or is its first link.
+
+    Args:
+      tx: The optimizer, built with `with_loss_scale`.
+      grads: Scaled gradients.
+      state: The optimizer state.
+      params: The parameters.
+      **extra_args: Passed on to the optimizer.
+
+    Returns:
+      The new parameters and the new state.
+    """
+    guard = getattr(tx.update, "__self__", None)
+    if isinstance(guard, Guard):
+        return guard.run(grads, state, params, extra_args, apply=True)
+
+    find_guard(state)  # Refuses a wrong placement before any work is done.
+    updates, new_state = tx.update(grads, state, params, **extra_args)
+    layout = Layout.of(grads)
+    old = layout.take(params)
+    steps = zip(old, layout.take(updates), layout.take(grads), layout.overwrite, strict=True)
+    with jax.numpy_dtype_promotion("standard"):
+        new = cast_like([g if overwrite else widen(p) + u for p, u, g, overwrite in steps], old)
+    new_state = cast_like(new_state, state)
+    rolled_back = jax.tree.map(
+        lambda new, old: new if is_guard(new) else old, new_state, state, is_leaf=is_guard
+    )
+    finite = find_guard(new_state).tally.finite
+    leaves, state = lax.cond(finite, _first, _second, (new, new_state), (old, rolled_back))
+    return layout.put(leaves, params), state
+
+
+def _first(a: T, b: T) -> T:
+    return a
+
+
+def _second(a: T, b: T) -> T:
+    return b
+
+
+def keep_if_finite(state: PyTree, new: T, old: T) -> T:
+    """Returns `new` if the last step was finite, else `old`: for batch statistics.
+
+    Args:
+      state: The optimizer state from after the update.
+      new: The values that the step computed.
+      old: The values from before it.
+    """
+    return select_tree(jnp.asarray(find_guard(state).tally.finite), new, old)
