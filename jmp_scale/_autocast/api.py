@@ -1,0 +1,118 @@
+"""`autocast` and `full_precision`."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, cast
+
+import jax
+from jax.extend import source_info_util
+
+from jmp_scale._autocast.decide import FULL_PRECISION, Place, Site, sites
+from jmp_scale._autocast.plan import Plan, check_plan, make_plan
+from jmp_scale._autocast.rewrite import rewrite
+from jmp_scale._autocast.settings import Recompute, make_settings
+from jmp_scale._autocast.staging import Staged, stage
+from jmp_scale._common import nnx
+from jmp_scale._common.trees import is_narrow, widen
+from jmp_scale._precision.formats import warn_if_emulated
+from jmp_scale._precision.policy import Policy, as_policy
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# JAX then credits operations to the user's lines and not to ours.
+source_info_util.register_exclusion(os.path.dirname(__file__))
+
+
+class Autocast(Protocol):
+    """What `autocast` returns."""
+
+    original: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan: ...
+
+
+def autocast(
+    fun: Callable[..., Any],
+    policy: Policy | str,
+    *,
+    per_matmul_scale: bool = False,
+    margin: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+    recompute: Recompute = "elementwise",
+    keep: str | Sequence[str] = (),
+) -> Autocast:
+    """Runs the matmuls and convolutions of a float32 function in reduced precision.
+
+    In the forward pass and the backward pass they take operands in the policy's compute dtype and
+    accumulate in float32. Everything else runs as written. `fun` is traced, as under `jax.jit`,
+    but arguments that are not arrays stay Python values.
+
+    Args:
+      fun: The function, unchanged. NNX objects among its arguments keep their mutations.
+      policy: A `Policy` or its name. A float32 policy changes nothing.
+      per_matmul_scale: Scale each operand and cotangent by a power of two from its own maximum, so
+        that no loss scale is needed. Always on for float8.
+      margin: Bits of headroom to leave above the maximum of a scaled operand.
+      overrides: Dtypes for the matmuls whose module path, `jax.named_scope` or weight's path
+        matches a glob pattern, as in `{"Dense_2": "float32"}`. The last match wins.
+      recompute: What the backward pass computes again to save memory: `"elementwise"` for the
+        cheap work between matmuls, `"matmuls"` for matmul results too, or `"off"`.
+      keep: Names given with `jax.ad_checkpoint.checkpoint_name`, of values to keep regardless.
+
+    Returns:
+      A function like `fun`. Its `plan(*args, **kwargs)` lists what happens to each matmul.
+    """
+    if not callable(fun):
+        raise TypeError(f"fun must be a function, got {fun!r}. Call autocast(fun, policy).")
+    policy = as_policy(policy)
+    settings = make_settings(policy, per_matmul_scale, margin, overrides, recompute, keep)
+    is_off = settings.compute == "float32" and not settings.overrides
+
+    def survey(args: Any, kwargs: Any, named: bool) -> tuple[Staged, Place, list[Site]]:
+        staged = stage(fun, args, kwargs, scoped=named)
+        at = Place((), tuple(staged.names()) if named else (None,) * len(staged.inputs))
+        found = list(sites(staged.jaxpr, at, settings))
+        check_plan(staged.jaxpr, found, settings)
+        return staged, at, found
+
+    @functools.wraps(fun, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if is_off:
+            with jax.named_scope(FULL_PRECISION):
+                result = fun(*args, **kwargs)
+            is_identity = policy.output_dtype == policy.compute_dtype
+            return result if is_identity else policy.cast_to_output(result)
+        staged, at, found = survey(args, kwargs, settings.uses_paths)
+        for name in {site.decision.format for site in found} - {None}:
+            warn_if_emulated(name)
+        outputs = rewrite(staged.jaxpr, staged.inputs, at, settings)
+        return policy.cast_to_output(staged.finish(outputs))
+
+    def plan(*args: Any, **kwargs: Any) -> Plan:
+        return make_plan(survey(args, kwargs, named=True)[2])
+
+    vars(wrapped).update(plan=plan, original=fun)
+    return cast(Autocast, wrapped)
+
+
+def full_precision(fun: F) -> F:
+    """Keeps the matmuls of `fun` in float32, in both passes, inside an `autocast`.
+
+    Arguments narrower than float32 are widened, which also serves a model that is cast by hand.
+    """
+
+    @functools.wraps(fun, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def widened(tree: Any) -> Any:
+            # Rebuilding an argument needlessly would hide changes that `fun` makes to it.
+            if not any(map(is_narrow, jax.tree.leaves(tree, is_leaf=nnx.is_node))):
+                return tree
+            return jax.tree.map(widen, tree, is_leaf=nnx.is_node)
+
+        with jax.named_scope(FULL_PRECISION):
+            return fun(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
+
+    return cast(F, wrapped)

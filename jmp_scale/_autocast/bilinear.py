@@ -1,0 +1,76 @@
+"""Hashable descriptions of a float32 matmul, its transposes and its batched forms.
+
+JAX's own rules work out the dimension numbers: each description is just a function to trace.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmp_scale._common.jaxprs import MATMULS, Eqn, Jaxpr
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """A `dot_general` or `conv_general_dilated`."""
+
+    primitive: Any
+    params: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, eqn: Eqn) -> "Forward":
+        params = {**eqn.params, "precision": None, "preferred_element_type": jnp.dtype("float32")}
+        return cls(eqn.primitive, tuple(params.items()))
+
+    def __call__(self, a: Any, b: Any) -> Any:
+        return self.primitive.bind(a, b, **dict(self.params))
+
+
+@dataclasses.dataclass(frozen=True)
+class Transposed:
+    """Takes the cotangent in place of operand `side`, and returns that operand's cotangent."""
+
+    op: "Bilinear"
+    side: int
+    aval: Any
+
+    def __call__(self, a: Any, b: Any) -> Any:
+        if self.side == 0:
+            return jax.linear_transpose(lambda x: self.op(x, b), self.aval)(a)[0]
+        return jax.linear_transpose(lambda x: self.op(a, x), self.aval)(b)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batched:
+    """`op` over a leading axis of one operand or both."""
+
+    op: "Bilinear"
+    in_axes: tuple[int | None, ...]
+
+    def __call__(self, a: Any, b: Any) -> Any:
+        return jax.vmap(self.op, self.in_axes)(a, b)
+
+
+Bilinear = Forward | Transposed | Batched
+
+
+def as_float32(aval: Any) -> Any:
+    return aval.update(dtype=jnp.dtype("float32"), weak_type=False)
+
+
+def trace(op: Bilinear, a: Any, b: Any) -> Jaxpr:
+    """The jaxpr of `op` on float32 arrays shaped like the types `a` and `b`."""
+    return _trace(op, as_float32(a), as_float32(b), jax.sharding.get_abstract_mesh())
+
+
+@functools.lru_cache(maxsize=4096)
+def _trace(op: Bilinear, a: Any, b: Any, mesh: Any) -> Jaxpr:
+    return jax.make_jaxpr(lambda x, y: op(x, y))(a, b)
+
+
+def core_equation(jaxpr: Jaxpr) -> Eqn:
+    """The one matmul in a traced description; the rest only moves axes."""
+    return next(eqn for eqn in jaxpr.eqns if eqn.primitive.name in MATMULS)

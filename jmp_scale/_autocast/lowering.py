@@ -1,0 +1,148 @@
+"""What the matmul primitive computes, and the form that suits each platform."""
+
+import dataclasses
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jmp_scale._autocast import bilinear
+from jmp_scale._autocast.quantize import Operand, choose_exponent, round_scaled, shift
+from jmp_scale._common.jaxprs import MATMULS, Env, Eqn, bind, dot_sizes
+
+T = TypeVar("T")
+RESULT = 2
+_SMALLEST_NATIVE = 32  # Smaller bfloat16 dots gain nothing, and XLA may rearrange them.
+
+
+def _swap(roles: tuple[T, ...], side: int) -> tuple[T, ...]:
+    swapped = list(roles)
+    swapped[side], swapped[RESULT] = roles[RESULT], roles[side]
+    return tuple(swapped)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """A reduced-precision matmul.
+
+    Triples list the left operand, the right operand and the result. Transposing swaps an operand's
+    entry with the result's, which is how a cotangent comes to have its own format.
+    """
+
+    op: bilinear.Bilinear
+    formats: tuple[str, ...]
+    scaled: bool
+    margin: int
+    # For each enclosing vmap, outermost first: which of the three have its axis in front.
+    mapped: tuple[tuple[bool, ...], ...] = ()
+    # Whether a checkpoint will recompute the result, which must then need only the copies.
+    recomputed: bool = False
+
+    def __repr__(self) -> str:
+        return f"{self.formats[0]}*{self.formats[1]}" + ",scaled" * self.scaled
+
+    def transposed(self, side: int, aval: Any) -> "Spec":
+        return dataclasses.replace(
+            self,
+            op=bilinear.Transposed(self.op, side, bilinear.as_float32(aval)),
+            formats=_swap(self.formats, side),
+            mapped=tuple(_swap(level, side) for level in self.mapped),
+        )
+
+    def batched(self, left: bool, right: bool) -> "Spec":
+        op = bilinear.Batched(self.op, (0 if left else None, 0 if right else None))
+        return dataclasses.replace(self, op=op, mapped=((left, right, True), *self.mapped))
+
+
+def _trailing(exponent: jax.Array, ndim: int) -> jax.Array:
+    return lax.expand_dims(exponent, range(exponent.ndim, ndim))
+
+
+def _scaled_operand(spec: Spec, side: int, operand: Operand) -> tuple[jax.Array, jax.Array]:
+    """Returns the rounded operand, and its exponent on the result's mapped axes.
+
+    Each vmapped example has its own scale, unless the matmul sums over the examples.
+    """
+    name = spec.formats[side]
+    survives = [level[RESULT] for level in spec.mapped if level[side]]
+    x, rounded, exponent = operand
+    if rounded is not None and not all(survives):
+        x, rounded = shift(rounded, -_trailing(exponent, rounded.ndim)), None
+    if rounded is None:
+        axes = [i for i in range(x.ndim) if i >= len(survives) or not survives[i]]
+        exponent = choose_exponent(x, name, spec.margin, axes)
+        rounded = round_scaled(x, lax.expand_dims(exponent, axes), name)
+    in_result = [level[side] for level in spec.mapped if level[RESULT]]
+    return rounded, lax.expand_dims(exponent, [i for i, has in enumerate(in_result) if not has])
+
+
+def compute(platform: str, spec: Spec, left: Operand, right: Operand) -> jax.Array:
+    """Rounds the operands, multiplies them, and undoes their scales in float32."""
+    if not spec.scaled:
+        a, b = (
+            x.value.astype(name) if x.rounded is None else x.rounded
+            for x, name in zip((left, right), spec.formats, strict=False)
+        )
+        return _multiply(platform, spec, a, b)
+    (a, a_exponent), (b, b_exponent) = (_scaled_operand(spec, *x) for x in enumerate((left, right)))
+    result = _multiply(platform, spec, a, b)
+    return shift(result, -_trailing(a_exponent + b_exponent, result.ndim))
+
+
+def _multiply(platform: str, spec: Spec, a: jax.Array, b: jax.Array) -> jax.Array:
+    # The description was traced in float32, but around the matmul it only moves axes, which works
+    # on any dtype.
+    jaxpr = bilinear.trace(spec.op, jax.typeof(a), jax.typeof(b))
+    matmul = _on_cpu if platform == "cpu" else _on_accelerator
+    env = Env.of(jaxpr, (a, b))
+    for eqn in jaxpr.eqns:
+        apply: Any = matmul if eqn.primitive.name in MATMULS else bind
+        env.write(eqn.outvars, apply(eqn, env.read(eqn.invars)))
+    return env.read(jaxpr.jaxpr.outvars)[0].astype(jnp.float32)
+
+
+def _on_accelerator(eqn: Eqn, args: list[jax.Array]) -> list[jax.Array]:
+    dtypes = {x.dtype.name for x in args}
+    if "float16" in dtypes:  # A float16 result could overflow.
+        return bind(eqn, args)
+    # The hardware accumulates in float32 either way, and bfloat16 halves the bytes written. XLA
+    # reads HIGHEST on a float8 matmul as "no fast accumulation", which gradients need.
+    precision = (lax.Precision.HIGHEST,) * 2 if "float8_e5m2" in dtypes else None
+    return bind(eqn, args, preferred_element_type=jnp.dtype("bfloat16"), precision=precision)
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Whether this CPU has bfloat16 matmul instructions, as far as Linux tells."""
+    try:
+        with open("/proc/cpuinfo") as info:
+            return "bf16" in info.read()
+    except OSError:
+        return False
+
+
+def _on_cpu(eqn: Eqn, args: list[jax.Array]) -> list[jax.Array]:
+    # Widening rounded operands gives the same products. It is what XLA does for every format but
+    # bfloat16, whose own kernel is slower than float32's unless the CPU has the instructions.
+    is_dot = eqn.primitive.name == "dot_general"
+    if is_dot and args[0].dtype == jnp.bfloat16 and cpu_has_bfloat16():
+        if min(dot_sizes(eqn)[1:]) >= _SMALLEST_NATIVE:
+            return _native_bfloat16(eqn, *args)
+    elif args[0].dtype == jnp.float16:
+        return bind(eqn, args)
+    return bind(eqn, [x.astype(jnp.float32) for x in args])
+
+
+def _native_bfloat16(eqn: Eqn, a: jax.Array, b: jax.Array) -> list[jax.Array]:
+    """XLA's bfloat16 kernel needs the left operand to be contracted on its last axes.
+
+    The barriers stop XLA from folding a transpose back into the dot, which fails at run time.
+    """
+    (a_sum, b_sum), (a_batch, b_batch) = eqn.params["dimension_numbers"]
+    free = [i for i in range(a.ndim) if i not in (*a_sum, *a_batch)]
+    a = lax.optimization_barrier(a.transpose(*a_batch, *free, *a_sum))
+    axes = tuple(range(a.ndim))
+    numbers = ((axes[a.ndim - len(a_sum) :], b_sum), (axes[: len(a_batch)], b_batch))
+    return lax.optimization_barrier(bind(eqn, (a, b), dimension_numbers=numbers))

@@ -1,0 +1,101 @@
+"""Carrying NNX objects through a trace, so that their mutations are kept.
+
+As plain pytrees they would be copied, and BatchNorm and RNG updates would be lost in silence.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jmp_scale._common import nnx
+
+
+@dataclasses.dataclass(frozen=True)
+class Modules:
+    """The NNX objects among a call's arguments."""
+
+    nodes: tuple[Any, ...] = ()
+    positions: tuple[int, ...] = ()
+    treedef: Any = None
+    graphdef: Any = None
+
+    @classmethod
+    def take_from(cls, tree: Any) -> tuple["Modules", Any]:
+        """Returns the objects, and a plain pytree of everything else and their state."""
+        if not nnx.holds_node(tree):
+            return cls(), (tree, None)
+        treedef: Any
+        leaves, treedef = jax.tree.flatten(tree, is_leaf=nnx.is_node)
+        positions = tuple(i for i, leaf in enumerate(leaves) if nnx.is_node(leaf))
+        nodes = tuple(leaves[i] for i in positions)
+        graphdef, state = nnx.loaded().split(nodes)
+        rest = treedef.unflatten([None if nnx.is_node(leaf) else leaf for leaf in leaves])
+        return cls(nodes, positions, treedef, graphdef), (rest, state)
+
+    @staticmethod
+    def depth(path: Sequence[Any]) -> int:
+        """How many keys of a path in the plain pytree come before the user's own."""
+        return 3 if path[0].idx == 0 else 2
+
+    def put_back(self, plain: Any) -> tuple[Any, tuple[Any, ...], Callable[[], Any]]:
+        """Returns the arguments, the copies in them, and a function that lists their changes."""
+        rest, state = plain
+        if not self.nodes:
+            return rest, (), lambda: None
+        flax = nnx.loaded()
+        copies = flax.merge(self.graphdef, state, copy=True)
+        leaves = self.treedef.flatten_up_to(rest)
+        for i, copy in zip(self.positions, copies, strict=True):
+            leaves[i] = copy
+        flat = lambda: dict(flax.to_flat_state(flax.state(copies)))
+        before = {path: jax.tree.leaves(value) for path, value in flat().items()}
+
+        def changes() -> Any:
+            ids = lambda tree: list(map(id, jax.tree.leaves(tree)))
+            changed = {p: v for p, v in flat().items() if ids(v) != ids(before.get(p))}
+            return flax.from_flat_state(changed)
+
+        return self.treedef.unflatten(leaves), copies, changes
+
+    def update(self, changes: Any) -> None:
+        for i, state in (changes or {}).items():
+            nnx.loaded().update(self.nodes[i], state)
+
+
+_names: contextvars.ContextVar[dict[int, str]] = contextvars.ContextVar("module names")
+
+
+@functools.cache
+def _with_scope(cls: type) -> type:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        name = _names.get({}).get(id(self))
+        with jax.named_scope(name) if name else contextlib.nullcontext():
+            return cls.__call__(self, *args, **kwargs)
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": __call__, "__module__": cls.__module__})  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def module_scopes(copies: tuple[Any, ...]) -> Iterator[None]:
+    """Makes each submodule open a scope named for its attribute. Only our copies are touched."""
+    found = nnx.loaded().iter_graph(copies) if copies else ()
+    called = {path: node for path, node in found if nnx.is_node(node) and callable(node)}
+    names = {}
+    for path, node in called.items():
+        start = next((n for n in range(len(path) - 1, 1, -1) if path[:n] in called), 1)
+        names[id(node)] = "/".join(map(str, path[start:]))
+    classes: Any = [(node, type(node)) for node in called.values()]
+    token = _names.set({**_names.get({}), **names})
+    try:
+        for node, cls in classes:
+            object.__setattr__(node, "__class__", _with_scope(cls))
+        yield
+    finally:
+        _names.reset(token)
+        for node, cls in classes:
+            object.__setattr__(node, "__class__", cls)

@@ -1,0 +1,96 @@
+"""Tracing a call to a jaxpr, whatever mix of arrays, static values and NNX objects it takes."""
+
+import contextlib
+import dataclasses
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jmp_scale._autocast.nnx_modules import Modules, module_scopes
+from jmp_scale._common import nnx
+from jmp_scale._common.jaxprs import Jaxpr
+from jmp_scale._common.trees import path_name
+
+
+def _is_traceable(leaf: Any) -> bool:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return True
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSUMm" and leaf.dtype != jax.dtypes.float0
+    return isinstance(leaf, jax.Array)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """A pytree without its arrays."""
+
+    treedef: Any
+    rest: list[Any]
+    positions: list[int]
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple["_Split", list[Any]]:
+        leaves, treedef = jax.tree.flatten(tree)
+        positions = [i for i, leaf in enumerate(leaves) if _is_traceable(leaf)]
+        rest = [None if _is_traceable(leaf) else leaf for leaf in leaves]
+        return cls(treedef, rest, positions), [leaves[i] for i in positions]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self.rest)
+        for i, array in zip(self.positions, arrays, strict=True):
+            leaves[i] = array
+        return self.treedef.unflatten(leaves)
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A traced call."""
+
+    jaxpr: Jaxpr
+    inputs: list[Any]
+    # Both take a moment, and most callers need only the second.
+    names: Callable[[], list[str]]  # The path of each input within its argument.
+    finish: Callable[[Sequence[Any]], Any]  # Builds the result, and updates NNX objects.
+
+
+def stage(
+    fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], scoped: bool = False
+) -> Staged:
+    """Traces `fun(*args, **kwargs)` anew, so that nothing it closes over can be stale.
+
+    Args:
+      fun: The function.
+      args: Its positional arguments. Leaves that are not arrays stay Python values.
+      kwargs: Its keyword arguments, likewise.
+      scoped: Whether NNX modules should put their paths on the name stack, as linen's do.
+    """
+    if inspect.ismethod(fun) and nnx.is_node(owner := fun.__self__):
+        fun, args = fun.__func__, (owner, *args)
+    elif nnx.is_node(fun):
+        fun, args = lambda module, *a, **k: module(*a, **k), (fun, *args)
+    modules, plain = Modules.take_from((tuple(args), dict(kwargs)))
+    split, inputs = _Split.of(plain)
+    seen = types.SimpleNamespace()
+
+    def flat(*arrays: Any) -> list[Any]:
+        (call_args, call_kwargs), copies, changes = modules.put_back(split.fill(arrays))
+        with module_scopes(copies) if scoped else contextlib.nullcontext():
+            result = fun(*call_args, **call_kwargs)
+        seen.result, outputs = _Split.of((result, changes()))
+        return outputs
+
+    def names() -> list[str]:
+        paths = [path for path, _ in jax.tree.leaves_with_path(plain)]
+        return [path_name(paths[i][modules.depth(paths[i]) :]) for i in split.positions]
+
+    def finish(outputs: Sequence[Any]) -> Any:
+        result, changes = seen.result.fill(outputs)
+        modules.update(changes)
+        return result
+
+    flat.__name__ = getattr(fun, "__name__", "fun")
+    return Staged(jax.make_jaxpr(flat)(*inputs), inputs, names, finish)
