@@ -1,0 +1,84 @@
+"""Timing shared by the benchmarks: contenders take turns, and results are ratios."""
+
+import platform
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jmp_scale._autocast.lowering import cpu_has_bfloat16
+from jmp_scale._common.report import table
+
+
+def hardware():
+    device = jax.devices()[0]
+    name = device.device_kind
+    if device.platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
+        name = f"{names[0]}, {len(names)} cores" if names else platform.processor()
+        name += f", {'with' if cpu_has_bfloat16() else 'no'} bfloat16 instructions"
+    return f"{name}; jax {jax.__version__}; Python {platform.python_version()}"
+
+
+def on_accelerator():
+    return jax.default_backend() != "cpu"
+
+
+class Stepper:
+    """Calls a compiled `step(carry, *args) -> carry` on its own donated carry."""
+
+    def __init__(self, step, carry, *args):
+        # The carry goes in flat, as jmp's loss scale cannot pass through `lower`.
+        leaves, tree = jax.tree.flatten(carry)
+        flat = lambda leaves, *args: jax.tree.leaves(step(tree.unflatten(leaves), *args))
+        self.carry, self.args = [jax.numpy.array(leaf) for leaf in leaves], args
+        self.compiled = jax.jit(flat, donate_argnums=0).lower(self.carry, *args).compile()
+
+    def __call__(self):
+        self.carry = jax.block_until_ready(self.compiled(self.carry, *self.args))
+
+    @property
+    def temporary_bytes(self):
+        return self.compiled.memory_analysis().temp_size_in_bytes
+
+
+def interleave(contenders, rounds, warm_up=2):
+    """Returns each contender's times. The order is shuffled, so that drift hits all alike."""
+    rng, names = np.random.default_rng(0), list(contenders)
+    times = {name: [] for name in names}
+    for _ in range(warm_up + rounds):
+        for name in rng.permutation(names):
+            start = time.perf_counter()
+            contenders[name]()
+            times[name].append(time.perf_counter() - start)
+    return {name: np.array(values[warm_up:]) for name, values in times.items()}
+
+
+def spread(ratios):
+    """The median ratio, with its quartiles."""
+    low, median, high = np.percentile(ratios, [25, 50, 75])
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def show(title, header, rows):
+    print(f"\n{title}\n{table(header, rows)}", flush=True)
+
+
+def race(title, contenders, rounds):
+    """Prints each contender's time and XLA's temporary memory. The first is the yardstick."""
+    times = interleave(contenders, rounds)
+    base = next(iter(times))
+    rows = [
+        (
+            name,
+            1000 * float(np.median(times[name])),
+            spread(times[name] / times[base]),
+            run.temporary_bytes / 2**20 if isinstance(run, Stepper) else None,
+        )
+        for name, run in contenders.items()
+    ]
+    show(title, ("", "ms", f"time over {base} (quartiles)", "temporary MiB"), rows)
+    return times

@@ -1,0 +1,192 @@
+"""`jmp-scale demo`: a character-level transformer, trained in float32 and in mixed precision."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from rich.console import Console
+from rich.progress import Progress
+
+import jmp_scale as jms
+from jmp_scale._cli.model import Transformer
+from jmp_scale._common.report import printable, table
+from jmp_scale._common.trees import PyTree
+
+CONTEXT, BATCH, WIDTH, LAYERS, HEADS = 64, 16, 96, 2, 4
+SHORTEST_TEXT = 10 * (CONTEXT + 1)  # The last tenth, kept for validation, must hold one window.
+LONGEST_TEXT = 20_000_000
+LARGEST_VOCABULARY = 512
+VALIDATION_WINDOWS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    alphabet: str
+    train: np.ndarray
+    validation: np.ndarray  # Fixed windows, so that runs compare.
+
+    @classmethod
+    def of(cls, text: str) -> "Corpus":
+        points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        kinds, tokens, counts = np.unique(points, return_inverse=True, return_counts=True)
+        # The rarest characters share one token, which keeps the step time bounded.
+        order = np.argsort(-counts, kind="stable")
+        tokens = np.minimum(np.argsort(order), LARGEST_VOCABULARY - 1)[tokens].astype(np.int32)
+        train, held_out = np.split(tokens, [len(tokens) * 9 // 10])
+        starts = np.linspace(0, len(held_out) - CONTEXT - 1, VALIDATION_WINDOWS).astype(int)
+        alphabet = "".join(map(chr, kinds[order][:LARGEST_VOCABULARY]))
+        return cls(alphabet, train, _windows(held_out, starts))
+
+    def batch(self, rng: np.random.Generator) -> np.ndarray:
+        return _windows(self.train, rng.integers(0, len(self.train) - CONTEXT, BATCH))
+
+    @property
+    def model(self) -> Transformer:
+        return Transformer(len(self.alphabet), WIDTH, LAYERS, HEADS, CONTEXT)
+
+
+def _windows(tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    return tokens[starts[:, None] + np.arange(CONTEXT + 1)]
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values())
+    with path.open("rb") as file:
+        data = file.read(LONGEST_TEXT)
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    text = data.decode(encoding, errors="replace").replace("\r\n", "\n")
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Give a text file to train on.")
+    if "\0" in text or text.count("\ufffd") > len(text) / 20:
+        raise ValueError(f"{path} is binary, or not UTF-8. Give a text file to train on.")
+    if len(text) < SHORTEST_TEXT:
+        raise ValueError(f"{path} is too short: {len(text)} characters, of {SHORTEST_TEXT} needed.")
+    return text
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    params: PyTree
+    validation_loss: float
+    step_seconds: float
+    skipped: int
+
+
+def train(
+    corpus: Corpus,
+    policy: str,
+    steps: int,
+    *,
+    per_matmul_scale: bool = False,
+    learning_rate: float = 5e-3,
+    seed: int = 0,
+    on_step: Callable[[dict[str, Any]], None] = lambda record: None,
+) -> Result:
+    """Trains from scratch. One seed gives every policy the same start and the same batches."""
+    model, rng = corpus.model, np.random.default_rng(seed)
+    schedule = optax.warmup_cosine_decay_schedule(
+        learning_rate / 10, learning_rate, steps // 10, steps, learning_rate / 50
+    )
+    needs_scale = policy == "mixed_float16" and not per_matmul_scale
+    scale = jms.DynamicLossScale() if needs_scale else jms.NoOpLossScale()
+    tx = jms.with_loss_scale(optax.adamw(schedule), scale, max_norm=1.0)
+    loss_fn = jms.autocast(model.loss, policy, per_matmul_scale=per_matmul_scale)
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params: PyTree, state: Any, batch: jax.Array) -> Any:
+        rate = schedule(jms.stats(state).applied)
+        loss, grads = jms.value_and_scaled_grad(loss_fn, state)(params, batch)
+        params, state = jms.apply_gradients(tx, grads, state, params)
+        return params, state, (loss, rate, jms.stats(state))
+
+    validate = jax.jit(model.loss)  # In float32, so that all policies are judged alike.
+    params = jax.jit(model.init)(jax.random.key(seed), corpus.validation[:1, :-1])
+    state = jax.jit(tx.init)(params)
+    compiled = step.lower(params, state, corpus.validation[:BATCH]).compile()
+    seconds = []
+    for i in range(steps):
+        batch = corpus.batch(rng)
+        start = time.perf_counter()
+        params, state, outputs = compiled(params, state, batch)
+        loss, rate, stats = jax.device_get(outputs)
+        seconds.append(time.perf_counter() - start)
+        is_due = i % max(steps // 20, 1) == 0 or i == steps - 1
+        validation_loss = float(validate(params, corpus.validation)) if is_due else None
+        on_step(
+            {
+                "step": i,
+                "loss": float(loss),
+                "val_loss": validation_loss,
+                "learning_rate": float(rate),
+                "loss_scale": float(stats.previous_scale),
+                "skipped": int(stats.skipped),
+                "grad_norm": float(stats.grad_norm) if stats.finite else None,
+                "throughput": BATCH * CONTEXT / seconds[-1],
+            }
+        )
+    assert validation_loss is not None
+    return Result(params, validation_loss, statistics.median(seconds), int(stats.skipped))
+
+
+def sample(corpus: Corpus, params: PyTree, length: int = 300) -> str:
+    def extend(window: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = jnp.asarray(corpus.model.apply(params, window[None]))[0, -1]
+        token = jax.random.categorical(key, logits / 0.7).astype(window.dtype)
+        return jnp.append(window[1:], token), token
+
+    keys = jax.random.split(jax.random.key(0), length)
+    _, tokens = jax.lax.scan(extend, jnp.asarray(corpus.validation[0, :-1]), keys)
+    text = "".join(corpus.alphabet[token] for token in np.asarray(tokens))
+    return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
+
+
+def _open_log(args: argparse.Namespace) -> contextlib.AbstractContextManager[IO[str] | None]:
+    if args.log is None:
+        return contextlib.nullcontext()
+    if args.text is not None and args.log.exists() and args.log.samefile(args.text):
+        raise ValueError("--log names the text to train on, and would overwrite it.")
+    return args.log.open("w", buffering=1)
+
+
+def run(args: argparse.Namespace) -> int:
+    corpus = Corpus.of(read_text(args.text))
+    options = {"learning_rate": args.learning_rate, "seed": args.seed}
+    results = {}
+    with _open_log(args) as log, Progress(console=Console(stderr=True)) as progress:
+        for policy in dict.fromkeys([args.policy, "float32"]):
+            is_chosen = policy == args.policy
+            scaled = is_chosen and args.per_matmul_scale
+            name = policy + ", per-matmul scale" * scaled
+            task = progress.add_task(name, total=args.steps)
+
+            def on_step(record: dict[str, Any], task: Any = task, write: bool = is_chosen) -> None:
+                progress.advance(task)
+                if log and write:
+                    print(json.dumps(record), file=log)
+
+            results[name] = train(
+                corpus, policy, args.steps, per_matmul_scale=scaled, on_step=on_step, **options
+            )
+    rows = [
+        (name, f"{r.validation_loss:.4f}", f"{1000 * r.step_seconds:.1f} ms", r.skipped)
+        for name, r in results.items()
+    ]
+    print(table(("policy", "validation loss", "step time", "skipped steps"), rows))
+    if jax.default_backend() == "cpu":
+        print("\nOn a CPU only bfloat16 can be faster, and only with bfloat16 instructions.")
+    name, chosen = next(iter(results.items()))
+    print(f"\nA sample from the {name} model:\n\n{sample(corpus, chosen.params)}")
+    return 0

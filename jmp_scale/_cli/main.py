@@ -1,0 +1,60 @@
+"""Parses the command line and turns bad input into one-line errors."""
+
+import argparse
+import importlib
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jmp_scale._common.report import printable
+
+_POLICIES = ("mixed_float16", "mixed_bfloat16", "mixed_float8", "float32")
+
+
+def _policy(name: str) -> str:
+    return f"mixed_{name}" if f"mixed_{name}" in _POLICIES else name
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, got {text!r}")
+    return int(text)
+
+
+def _non_negative(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number, 0 or more, got {text!r}")
+
+
+def _add_demo(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, metavar="TEXT", help="a text file (default: Python's help)")
+    add("--policy", type=_policy, choices=_POLICIES, default=_POLICIES[0])
+    add("--per-matmul-scale", action="store_true", help="scale each matmul, and not the loss")
+    add("--steps", type=_count, default=500, help="training steps (default: %(default)s)")
+    add("--learning-rate", type=_non_negative, default=5e-3, help="the peak (default: %(default)s)")
+    add("--seed", type=int, default=0, help="for the weights and batches (default: %(default)s)")
+    add("--log", type=Path, metavar="FILE", help="write one JSON line for each step")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jmp-scale", description="Mixed precision for JAX.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    _add_demo(commands.add_parser("demo", help="train a small transformer beside float32"))
+    args = parser.parse_args(argv)
+    try:
+        # Imported late, so that each command loads only what it needs.
+        return importlib.import_module(f"jmp_scale._cli.{args.command}").run(args)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except (ValueError, ImportError) as error:
+        message = str(error)
+    except KeyboardInterrupt:
+        return 130
+    print(f"jmp-scale: error: {printable(message)}", file=sys.stderr)
+    return 2

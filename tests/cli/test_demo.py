@@ -1,0 +1,32 @@
+import json
+
+import pytest
+
+from jmp_scale._cli.main import main
+
+
+def test_the_demo_trains_and_logs(tmp_path, capsys):
+    text, log = tmp_path / "text.txt", tmp_path / "log.jsonl"
+    text.write_text("[bold]plain\x1b[31m words\n" * 100)
+    assert main(["demo", str(text), "--steps", "30", "--log", str(log)]) == 0
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [r["step"] for r in records] == list(range(30))
+    assert records[-1]["val_loss"] < records[0]["loss"] / 4
+    assert {"learning_rate", "loss_scale", "skipped", "grad_norm", "throughput"} < set(records[0])
+    out = capsys.readouterr().out
+    assert "mixed_float16" in out and "float32" in out and "[bold]" in out
+    assert "\x1b" not in out
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "No such file"), (b"", "empty"), (bytes(range(256)) * 9, "binary"), (b"hi", "short")],
+    ids=["missing", "empty", "binary", "short"],
+)
+def test_a_bad_file_gets_one_line(content, cause, tmp_path, capsys):
+    path = tmp_path / "input"
+    if content is not None:
+        path.write_bytes(content)
+    assert main(["demo", str(path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and str(path) in line
