@@ -1,6 +1,7 @@
 """Mixed-precision training for JAX, Flax and optax."""
 
 from jmp_scale._autocast.api import autocast, full_precision
+from jmp_scale._autocast.memory import saved_bytes
 from jmp_scale._precision.casts import cast_to_full, cast_to_half
 from jmp_scale._precision.formats import half_dtype, number_format
 from jmp_scale._precision.policy import Policy, get_policy
@@ -33,6 +34,7 @@ __all__ = [
     "number_format",
     "reset_loss_scale",
     "reset_stats",
+    "saved_bytes",
     "scale_loss",
     "select_tree",
     "set_loss_scale",

@@ -187,4 +187,9 @@ def bodies_to_rewrite(eqn: Eqn) -> list[Jaxpr]:
 
 
 def _opaque_bodies(eqn: Eqn) -> list[Jaxpr]:
-    return bodies(eqn)
+    """The bodies of a primitive that is run as written."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return bodies(eqn)
+    # Flags such as jax_remat3 keep the body in an attribute of an object, and not in a parameter.
+    held = (x for value in eqn.params.values() for x in getattr(value, "__dict__", {}).values())
+    return [opened(opened(x)) for x in held if hasattr(opened(x), "eqns")]

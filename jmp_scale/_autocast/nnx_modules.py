@@ -21,6 +21,7 @@ class Modules:
 
     nodes: tuple[Any, ...] = ()
     positions: tuple[int, ...] = ()
+    paths: tuple[Any, ...] = ()
     treedef: Any = None
     graphdef: Any = None
 
@@ -35,12 +36,16 @@ class Modules:
         nodes = tuple(leaves[i] for i in positions)
         graphdef, state = nnx.loaded().split(nodes)
         rest = treedef.unflatten([None if nnx.is_node(leaf) else leaf for leaf in leaves])
-        return cls(nodes, positions, treedef, graphdef), (rest, state)
+        paths = [path for path, _ in jax.tree.leaves_with_path(tree, is_leaf=nnx.is_node)]
+        return cls(nodes, positions, tuple(paths[i] for i in positions), treedef, graphdef), (
+            rest,
+            state,
+        )
 
-    @staticmethod
-    def depth(path: Sequence[Any]) -> int:
-        """How many keys of a path in the plain pytree come before the user's own."""
-        return 3 if path[0].idx == 0 else 2
+    def locate(self, path: Sequence[Any]) -> tuple[int | None, Sequence[Any]]:
+        """Turns a path in the plain pytree into an argument's position and a path within it."""
+        full = path[1:] if path[0].idx == 0 else (*self.paths[path[1].key], *path[2:])
+        return (full[1].idx if full[0].idx == 0 else None), full[2:]
 
     def put_back(self, plain: Any) -> tuple[Any, tuple[Any, ...], Callable[[], Any]]:
         """Returns the arguments, the copies in them, and a function that lists their changes."""

@@ -46,9 +46,7 @@ def estimate_kept(eqn: Eqn) -> int:
     if out is None or name in _LINEAR:
         return 0
     if inner := bodies(eqn):
-        kept = sum(map(estimate_kept, inner[0].eqns))
-        is_relu = name == "custom_jvp_call" and _only_maximum(inner[0])
-        return out.size if is_relu else kept
+        return sum(map(estimate_kept, inner[0].eqns))
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return 0
     if name in ("mul", "div") and any(not v.aval.shape for v in eqn.invars[name == "div" :]):
@@ -58,10 +56,17 @@ def estimate_kept(eqn: Eqn) -> int:
     return max(nbytes(v.aval) for v in (*eqn.invars, *eqn.outvars))
 
 
-def _only_maximum(jaxpr: Jaxpr) -> bool:
-    return all(
-        e.primitive.name == "max" or (bodies(e) and _only_maximum(bodies(e)[0])) for e in jaxpr.eqns
-    )
+def _needs_only_masks(eqn: Eqn, in_custom_rule: bool = False) -> bool:
+    """Whether an equation's derivative is linear but for selections, as for `where` and ReLU."""
+    name = eqn.primitive.name
+    if inner := bodies(eqn):
+        inside = in_custom_rule or name == "custom_jvp_call"
+        return all(_needs_only_masks(e, inside) for e in inner[0].eqns)
+    return name == "select_n" or (in_custom_rule and name == "max") or not estimate_kept(eqn)
+
+
+def _keep_masks(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name in ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @dataclasses.dataclass(eq=False)
@@ -121,12 +126,16 @@ class Stretches(Env):
         head = next((i for i, size in enumerate(kept) if size or self._is_named(steps[i])), 0)
         starts = range(min(head, _LONGEST_HEAD), -1, -1)
         size, start = min(((self._input_bytes(steps[i:]), i) for i in starts), key=lambda x: x[0])
-        if size >= sum(kept) and not any(map(self._is_named, steps)):
+        is_named = any(map(self._is_named, steps))
+        masks = not is_named and all(s.is_matmul or _needs_only_masks(s.eqn) for s in steps)
+        if masks and any(kept):
+            start = head
+        elif size >= sum(kept) and not is_named:
             start = len(steps)
         for step in steps[:start]:
             step(self)
         if steps[start:]:
-            self._checkpoint(steps[start:])
+            self._checkpoint(steps[start:], masks)
 
     def _is_named(self, step: Step) -> bool:
         return step.eqn.primitive.name == "name" and step.eqn.params["name"] in self._keep
@@ -145,7 +154,7 @@ class Stretches(Env):
                 self._halved[var] = self[var].astype(jnp.bfloat16)
         return self._halved[var]
 
-    def _checkpoint(self, steps: list[Step]) -> None:
+    def _checkpoint(self, steps: list[Step], masks: bool) -> None:
         made = dict.fromkeys(v for step in steps for v in step.eqn.outvars)
         uses = collections.Counter(v for step in steps for v in step.eqn.invars if is_var(v))
         inputs = [v for v in uses if v not in made]
@@ -160,10 +169,16 @@ class Stretches(Env):
                 step(env)
             return env.read(outputs)
 
-        # In a loop body the two passes are separate loops already, so XLA cannot merge them.
-        recomputed = jax.checkpoint(stretch, policy=self._policy, prevent_cse=not self._in_loop)
+        # XLA must not merge the two computations. In a loop body it cannot, as each pass has a
+        # loop of its own, and with only masks kept there is no second one.
+        policy = _keep_masks if masks else self._policy
+        recomputed = jax.checkpoint(
+            stretch, policy=policy, prevent_cse=not (self._in_loop or masks)
+        )
         with steps[0].eqn.ctx.manager:
-            self.write(outputs, recomputed(*map(self._stored, inputs)))
+            self.write(
+                outputs, recomputed(*(self[v] if masks else self._stored(v) for v in inputs))
+            )
 
 
 _POLICIES: dict[tuple[str, ...], Any] = {(): None}

@@ -52,8 +52,9 @@ class Staged:
 
     jaxpr: Jaxpr
     inputs: list[Any]
-    # Both take a moment, and most callers need only the second.
+    # These two are worked out on demand, as most callers need neither.
     names: Callable[[], list[str]]  # The path of each input within its argument.
+    positions: Callable[[], list[int | None]]  # Its argument's position, unless it is a keyword.
     finish: Callable[[Sequence[Any]], Any]  # Builds the result, and updates NNX objects.
 
 
@@ -68,6 +69,7 @@ def stage(
       kwargs: Its keyword arguments, likewise.
       scoped: Whether NNX modules should put their paths on the name stack, as linen's do.
     """
+    given = len(args)
     if inspect.ismethod(fun) and nnx.is_node(owner := fun.__self__):
         fun, args = fun.__func__, (owner, *args)
     elif nnx.is_node(fun):
@@ -83,9 +85,15 @@ def stage(
         seen.result, outputs = _Split.of((result, changes()))
         return outputs
 
-    def names() -> list[str]:
+    def located() -> list[tuple[int | None, Any]]:
         paths = [path for path, _ in jax.tree.leaves_with_path(plain)]
-        return [path_name(paths[i][modules.depth(paths[i]) :]) for i in split.positions]
+        return [modules.locate(paths[i]) for i in split.positions]
+
+    def names() -> list[str]:
+        return [path_name(path) for _, path in located()]
+
+    def positions() -> list[int | None]:
+        return [None if i is None else i - (len(args) - given) for i, _ in located()]
 
     def finish(outputs: Sequence[Any]) -> Any:
         result, changes = seen.result.fill(outputs)
@@ -93,4 +101,4 @@ def stage(
         return result
 
     flat.__name__ = getattr(fun, "__name__", "fun")
-    return Staged(jax.make_jaxpr(flat)(*inputs), inputs, names, finish)
+    return Staged(jax.make_jaxpr(flat)(*inputs), inputs, names, positions, finish)

@@ -1,0 +1,74 @@
+"""Error against float32 on real checkpoints. It downloads them from the Hugging Face hub."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jmp_scale as jms
+from benchmarks import pretrained
+from benchmarks.harness import show
+from jmp_scale._cli.demo import read_text
+
+
+def error(actual, expected):
+    difference = optax.tree.sub(jms.cast_to_full(actual), expected)
+    return f"{optax.tree.norm(difference) / optax.tree.norm(expected):.3%}"
+
+
+def exactly(fun):
+    """An accelerator's default float32 matmul is itself reduced, so references ask for more."""
+
+    def reference(*args):
+        with jax.default_matmul_precision("highest"):
+            return fun(*args)
+
+    return reference
+
+
+def cast_whole(fun):
+    return lambda params, ids: jms.cast_to_full(fun(optax.tree.cast(params, jnp.float16), ids))
+
+
+def t5(text):
+    args = pretrained.load_t5_encoder(), pretrained.tokens(pretrained.T5, text, (2, 64))
+    encode = pretrained.t5_encode
+    modes = {
+        "float16": jms.autocast(encode, "mixed_float16"),
+        "float16, per-matmul": jms.autocast(encode, "mixed_float16", per_matmul_scale=True),
+        "bfloat16": jms.autocast(encode, "mixed_bfloat16"),
+        "whole-model cast to float16": cast_whole(encode),
+    }
+    expected = jax.jit(exactly(encode))(*args)
+    rows = [(name, error(jax.jit(fun)(*args), expected)) for name, fun in modes.items()]
+    show("flan-t5-small's encoder output, 2x64 tokens", ("", "error"), rows)
+
+
+def gpt2(text):
+    params, ids = pretrained.load_gpt2(), pretrained.tokens(pretrained.GPT2, text, (2, 64))
+    loss = pretrained.gpt2_loss
+
+    def gradient(fun):
+        grad = jax.jit(jax.grad(lambda params, ids, k: k * fun(params, ids)))
+        return lambda k: optax.tree.scale(1 / k, grad(params, ids, k))
+
+    modes = {
+        "float16": (jms.autocast(loss, "mixed_float16"), (4096.0, 1.0)),
+        "bfloat16": (jms.autocast(loss, "mixed_bfloat16"), (1.0,)),
+        "float16, per-matmul": (
+            jms.autocast(loss, "mixed_float16", per_matmul_scale=True),
+            (1e-12, 1.0, 1e12),
+        ),
+        "float8": (jms.autocast(loss, "mixed_float8"), (1.0,)),
+        "whole-model cast to float16": (cast_whole(loss), (4096.0,)),
+    }
+    expected, rows = gradient(exactly(loss))(1.0), []
+    for name, (fun, factors) in modes.items():
+        at = gradient(fun)
+        rows += [(name, k, error(at(k), expected)) for k in factors]
+    show("distilgpt2's gradient, 2x64 tokens", ("", "loss times", "error"), rows)
+    print(f"float32 loss: {loss(params, ids):.3f}")
+
+
+def main(text=None):
+    t5(read_text(text))
+    gpt2(read_text(text))

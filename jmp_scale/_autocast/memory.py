@@ -1,0 +1,117 @@
+"""Measuring what a function keeps for its backward pass."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jmp_scale._autocast.staging import stage
+from jmp_scale._common.jaxprs import Jaxpr, Var, is_var, nbytes, opened, scopes
+from jmp_scale._common.report import Report, byte_size, table
+from jmp_scale._common.trees import is_inexact
+
+ARGUMENTS = "(arguments)"
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedBytes(Report):
+    """The bytes kept between the forward and the backward pass.
+
+    Attributes:
+      total: All of them, counting any arguments that the backward pass reads.
+      by_scope: The same by module path or named scope, largest first.
+      by_dtype: The same by dtype.
+      float32_total: The total for the float32 baseline, if there is one.
+      ratio: `total / float32_total`, if there is a baseline that keeps anything.
+    """
+
+    total: int
+    by_scope: dict[str, int]
+    by_dtype: dict[str, int]
+    float32_total: int | None
+    ratio: float | None
+
+    def __str__(self) -> str:
+        text = table(("scope", "saved"), ((k, byte_size(v)) for k, v in self.by_scope.items()))
+        text += f"\n{byte_size(self.total)} is kept for the backward pass"
+        if self.float32_total and self.ratio is not None:
+            text += f": {self.ratio:.2f} of float32's {byte_size(self.float32_total)}"
+        return text + "."
+
+
+def _makers(jaxpr: Jaxpr) -> dict[Var, str]:
+    """The scope in which each variable is computed."""
+    found = {}
+    for eqn in jaxpr.eqns:
+        body = opened(eqn.params["jaxpr"]) if eqn.primitive.name in ("jit", "scan") else None
+        inner = _makers(body) if body else {}
+        for i, var in enumerate(eqn.outvars):
+            deeper = inner.get(body.outvars[i], "") if body and is_var(body.outvars[i]) else ""
+            found[var] = "/".join(filter(None, (*scopes(eqn), deeper)))
+    return found
+
+
+def _residuals(fun: Any, args: Any, kwargs: Any, argnums: Sequence[int]) -> list[tuple[str, Any]]:
+    staged = stage(fun, args, kwargs, scoped=True)
+    chosen = [
+        i
+        for i, (x, position) in enumerate(zip(staged.inputs, staged.positions(), strict=True))
+        if position in argnums and jax.numpy.issubdtype(x.dtype, jax.numpy.inexact)
+    ]
+
+    def kept(*inputs: Any) -> list[Any]:
+        def forward(some: dict[int, Any]) -> list[Any]:
+            values = (some.get(i, x) for i, x in enumerate(inputs))
+            outputs = jax.core.eval_jaxpr(staged.jaxpr.jaxpr, staged.jaxpr.consts, *values)
+            return list(filter(is_inexact, outputs))
+
+        return jax.tree.leaves(jax.vjp(forward, {i: inputs[i] for i in chosen})[1])
+
+    jaxpr = jax.make_jaxpr(kept)(*staged.inputs).jaxpr
+    makers = _makers(jaxpr)
+    variables = dict.fromkeys(filter(is_var, jaxpr.outvars))
+    return [(makers.get(var, ARGUMENTS) or "(top level)", var.aval) for var in variables]
+
+
+def as_positions(argnums: int | Sequence[int], count: int) -> tuple[int, ...]:
+    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    if not all(-count <= i < count for i in positions):
+        raise ValueError(f"argnums={argnums} is out of range for the {count} arguments given.")
+    return tuple(i % count for i in positions)
+
+
+def saved_bytes(
+    fun: Callable[..., Any],
+    *args: Any,
+    argnums: int | Sequence[int] = 0,
+    baseline: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> SavedBytes:
+    """Measures what `fun` keeps for its backward pass. It only traces, and computes nothing.
+
+    This is what JAX asks for. XLA may then keep more or less: see `profile` for its figure.
+
+    Args:
+      fun: Any differentiable function.
+      *args: Its arguments. `jax.ShapeDtypeStruct`s will do for arrays.
+      argnums: Which arguments are differentiated.
+      baseline: The float32 function to compare with. For a result of `autocast`, the default is
+        the function that it wraps.
+      **kwargs: Its keyword arguments.
+    """
+    positions = as_positions(argnums, len(args))
+    by_scope: collections.Counter[str] = collections.Counter()
+    by_dtype: collections.Counter[str] = collections.Counter()
+    for scope, aval in _residuals(fun, args, kwargs, positions):
+        if size := nbytes(aval):
+            by_scope[scope] += size
+            by_dtype[str(aval.dtype)] += size
+    total, full = by_scope.total(), None
+    if baseline := baseline or getattr(fun, "original", None):
+        full = sum(nbytes(aval) for _, aval in _residuals(baseline, args, kwargs, positions))
+    ratio = total / full if full else None
+    return SavedBytes(
+        total, dict(by_scope.most_common()), dict(by_dtype.most_common()), full, ratio
+    )
