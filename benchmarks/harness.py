@@ -1,12 +1,15 @@
 """Timing shared by the benchmarks: contenders take turns, and results are ratios."""
 
+import contextlib
 import platform
 import time
 from pathlib import Path
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
 
+from jmp_scale._autocast import matmul
 from jmp_scale._autocast.lowering import cpu_has_bfloat16
 from jmp_scale._common.report import table
 
@@ -27,6 +30,18 @@ def on_accelerator():
     return jax.default_backend() != "cpu"
 
 
+@contextlib.contextmanager
+def accelerator_form():
+    """Makes a CPU run the form of each matmul that GPUs and TPUs get, to show its rounding."""
+    jax.clear_caches()
+    mlir.register_lowering(matmul.matmul_p, matmul.lowering("accelerator"), platform="cpu")
+    try:
+        yield
+    finally:
+        mlir.register_lowering(matmul.matmul_p, matmul.lowering("cpu"), platform="cpu")
+        jax.clear_caches()
+
+
 class Stepper:
     """Calls a compiled `step(carry, *args) -> carry` on its own donated carry."""
 
@@ -45,15 +60,16 @@ class Stepper:
         return self.compiled.memory_analysis().temp_size_in_bytes
 
 
-def interleave(contenders, rounds, warm_up=2):
+def interleave(contenders, rounds, warm_up=2, calls=1):
     """Returns each contender's times. The order is shuffled, so that drift hits all alike."""
     rng, names = np.random.default_rng(0), list(contenders)
     times = {name: [] for name in names}
     for _ in range(warm_up + rounds):
         for name in rng.permutation(names):
             start = time.perf_counter()
-            contenders[name]()
-            times[name].append(time.perf_counter() - start)
+            for _ in range(calls):
+                contenders[name]()
+            times[name].append((time.perf_counter() - start) / calls)
     return {name: np.array(values[warm_up:]) for name, values in times.items()}
 
 
@@ -67,9 +83,9 @@ def show(title, header, rows):
     print(f"\n{title}\n{table(header, rows)}", flush=True)
 
 
-def race(title, contenders, rounds):
+def race(title, contenders, rounds, calls=1):
     """Prints each contender's time and XLA's temporary memory. The first is the yardstick."""
-    times = interleave(contenders, rounds)
+    times = interleave(contenders, rounds, calls=calls)
     base = next(iter(times))
     rows = [
         (

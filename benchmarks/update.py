@@ -64,9 +64,10 @@ def compare(count, size, rounds):
         "optax.apply_if_finite": (plain(if_finite, unscale=True), start(if_finite)),
     }
     contenders = {name: Stepper(step, carry, grads) for name, (step, carry) in steps.items()}
-    race(f"Update: {count} leaves of {size}", contenders, rounds)
+    # One call is so short that what ran before it would decide the state of the caches.
+    race(f"Update: {count} leaves of {size}", contenders, rounds, calls=5)
 
 
 def main():
-    compare(32, 2**18, rounds=100)
-    compare(500, 256, rounds=100)
+    compare(32, 2**18, rounds=30)
+    compare(500, 256, rounds=30)

@@ -1,6 +1,7 @@
 """Mixed-precision training for JAX, Flax and optax."""
 
 from jmp_scale._autocast.api import autocast, full_precision
+from jmp_scale._autocast.layer import per_layer_scale
 from jmp_scale._autocast.memory import saved_bytes
 from jmp_scale._precision.casts import cast_to_full, cast_to_half
 from jmp_scale._precision.formats import half_dtype, number_format
@@ -32,6 +33,7 @@ __all__ = [
     "half_dtype",
     "keep_if_finite",
     "number_format",
+    "per_layer_scale",
     "reset_loss_scale",
     "reset_stats",
     "saved_bytes",

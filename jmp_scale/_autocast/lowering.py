@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmp_scale._autocast import bilinear
-from jmp_scale._autocast.quantize import Operand, choose_exponent, round_scaled, shift
+from jmp_scale._autocast.quantize import Operand, choose_exponent, shift, times_power
 from jmp_scale._common.jaxprs import MATMULS, Env, Eqn, bind, dot_sizes
 
 T = TypeVar("T")
@@ -61,21 +61,27 @@ def _trailing(exponent: jax.Array, ndim: int) -> jax.Array:
 
 
 def _scaled_operand(spec: Spec, side: int, operand: Operand) -> tuple[jax.Array, jax.Array]:
-    """Returns the rounded operand, and its exponent on the result's mapped axes.
+    """Returns the rounded operand, and its exponent in a shape that broadcasts against it.
 
     Each vmapped example has its own scale, unless the matmul sums over the examples.
     """
     name = spec.formats[side]
     survives = [level[RESULT] for level in spec.mapped if level[side]]
     x, rounded, exponent = operand
-    if rounded is not None and not all(survives):
-        x, rounded = shift(rounded, -_trailing(exponent, rounded.ndim)), None
-    if rounded is None:
-        axes = [i for i in range(x.ndim) if i >= len(survives) or not survives[i]]
-        exponent = choose_exponent(x, name, spec.margin, axes)
-        rounded = round_scaled(x, lax.expand_dims(exponent, axes), name)
-    in_result = [level[side] for level in spec.mapped if level[RESULT]]
-    return rounded, lax.expand_dims(exponent, [i for i, has in enumerate(in_result) if not has])
+    if rounded is not None:
+        exponent = _trailing(exponent, rounded.ndim)
+        if all(survives):
+            return rounded, exponent
+        x = times_power(rounded, -exponent)
+    axes = [i for i in range(x.ndim) if i >= len(survives) or not survives[i]]
+    exponent = lax.expand_dims(choose_exponent(x, name, spec.margin, axes), axes)
+    return times_power(x, exponent).astype(name), exponent
+
+
+def _on_result_axes(spec: Spec, side: int, exponent: jax.Array) -> jax.Array:
+    sizes = iter(exponent.shape)
+    levels = [(next(sizes) if level[side] else 1, level[RESULT]) for level in spec.mapped]
+    return exponent.reshape([size for size, in_result in levels if in_result])
 
 
 def compute(platform: str, spec: Spec, left: Operand, right: Operand) -> jax.Array:
@@ -86,9 +92,16 @@ def compute(platform: str, spec: Spec, left: Operand, right: Operand) -> jax.Arr
             for x, name in zip((left, right), spec.formats, strict=False)
         )
         return _multiply(platform, spec, a, b)
-    (a, a_exponent), (b, b_exponent) = (_scaled_operand(spec, *x) for x in enumerate((left, right)))
+    (a, a_exponent), (b, b_exponent) = (
+        _scaled_operand(spec, 0, left),
+        _scaled_operand(spec, 1, right),
+    )
+    if platform == "cpu" and a.dtype != jnp.bfloat16:
+        # A CPU widens these operands anyway. Unscaling them on the way spares a pass on the result.
+        return _multiply(platform, spec, times_power(a, -a_exponent), times_power(b, -b_exponent))
     result = _multiply(platform, spec, a, b)
-    return shift(result, -_trailing(a_exponent + b_exponent, result.ndim))
+    exponent = _on_result_axes(spec, 0, a_exponent) + _on_result_axes(spec, 1, b_exponent)
+    return shift(result, -_trailing(exponent, result.ndim))
 
 
 def _multiply(platform: str, spec: Spec, a: jax.Array, b: jax.Array) -> jax.Array:

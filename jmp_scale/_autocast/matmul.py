@@ -51,15 +51,15 @@ def _abstract_eval(*avals: Any, spec: Spec, present: Present) -> Any:
 matmul_p.def_impl(jax.jit(matmul_p.bind, static_argnames=("spec", "present")))
 
 
-def _lowering(platform: str) -> Any:
+def lowering(platform: str) -> Any:
     def lower(*args: Any, spec: Spec, present: Present) -> jax.Array:
         return compute(platform, spec, *operands(args, present))
 
     return mlir.lower_fun(lower, multiple_results=False)
 
 
-mlir.register_lowering(matmul_p, _lowering("accelerator"))
-mlir.register_lowering(matmul_p, _lowering("cpu"), platform="cpu")
+mlir.register_lowering(matmul_p, lowering("accelerator"))
+mlir.register_lowering(matmul_p, lowering("cpu"), platform="cpu")
 
 
 def _lightest(operand: Operand) -> Operand:

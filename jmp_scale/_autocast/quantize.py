@@ -44,21 +44,22 @@ def choose_exponent(x: jax.Array, name: str, margin: int, axes: Any = None) -> j
     return jnp.where(jnp.isfinite(largest), jnp.clip(top + 127 - biased, -126, 126), 0)
 
 
+def times_power(x: jax.Array, exponent: jax.Array) -> jax.Array:
+    """`x * 2**exponent` in float32."""
+    return x.astype(jnp.float32) * power_of_two(exponent)
+
+
 def shift(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """`x * 2**exponent` in float32, for an exponent up to twice what one float32 can hold."""
+    """As `times_power`, for an exponent up to twice what one float32 can hold."""
     half = exponent >> 1
-    return x.astype(jnp.float32) * power_of_two(half) * power_of_two(exponent - half)
-
-
-def round_scaled(x: jax.Array, exponent: jax.Array, name: str) -> jax.Array:
-    return (x.astype(jnp.float32) * power_of_two(exponent)).astype(name)
+    return times_power(times_power(x, half), exponent - half)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _scaled_copy(x: jax.Array, name: str, margin: int) -> tuple[jax.Array, jax.Array]:
     exponent = choose_exponent(x, name, margin)
-    return round_scaled(x, exponent, name), exponent
+    return times_power(x, exponent).astype(name), exponent
 
 
 @functools.partial(_scaled_copy.defjvp, symbolic_zeros=True)

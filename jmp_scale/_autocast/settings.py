@@ -31,6 +31,11 @@ def _format_name(dtype: Any) -> str:
     return described.name if described.reduced else "float32"
 
 
+def check_margin(margin: int) -> None:
+    if isinstance(margin, bool) or not isinstance(margin, int) or not 0 <= margin <= 24:
+        raise ValueError(f"margin must be a whole number of bits from 0 to 24, got {margin!r}.")
+
+
 def make_settings(
     policy: Policy,
     per_matmul_scale: bool,
@@ -52,11 +57,12 @@ def make_settings(
         except ValueError as error:
             raise ValueError(f"overrides[{pattern!r}]: {error}") from None
     compute = _format_name(policy)
-    if isinstance(margin, bool) or not isinstance(margin, int) or not 0 <= margin <= 12:
-        raise ValueError(f"margin must be a whole number of bits from 0 to 12, got {margin!r}.")
+    check_margin(margin)
     names = [compute, *(name for _, name in rules)]
     if margin and not per_matmul_scale and not any(name.startswith("float8") for name in names):
         raise ValueError("margin needs scaled operands: use float8, or per_matmul_scale=True.")
+    if margin > 8 and "float8_e4m3fn" in names:
+        raise ValueError(f"margin={margin} leaves float8 almost no range. Use 8 or less.")
     if keep and recompute == "off":
         raise ValueError("keep has no effect with recompute='off', which keeps everything.")
     return Settings(
