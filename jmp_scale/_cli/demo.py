@@ -100,45 +100,37 @@ def train(
     schedule = optax.warmup_cosine_decay_schedule(
         learning_rate / 10, learning_rate, steps // 10, steps, learning_rate / 50
     )
-    needs_scale = policy == "mixed_float16" and not per_matmul_scale
-    scale = jms.DynamicLossScale() if needs_scale else jms.NoOpLossScale()
-    tx = jms.with_loss_scale(optax.adamw(schedule), scale, max_norm=1.0)
-    loss_fn = jms.autocast(model.loss, policy, per_matmul_scale=per_matmul_scale)
-
-    @jax.jit(donate_argnums=(0, 1))
-    def step(params: PyTree, state: Any, batch: jax.Array) -> Any:
-        rate = schedule(jms.stats(state).applied)
-        loss, grads = jms.value_and_scaled_grad(loss_fn, state)(params, batch)
-        params, state = jms.apply_gradients(tx, grads, state, params)
-        return params, state, (loss, rate, jms.stats(state))
-
+    config = jms.Config.preset(policy, per_matmul_scale=per_matmul_scale)
+    init, step = jms.make_train_step(config, model.loss, optax.adamw(schedule))
+    rates = np.asarray(schedule(jnp.arange(steps)))
     validate = jax.jit(model.loss)  # In float32, so that all policies are judged alike.
-    params = jax.jit(model.init)(jax.random.key(seed), corpus.validation[:1, :-1])
-    state = jax.jit(tx.init)(params)
-    compiled = step.lower(params, state, corpus.validation[:BATCH]).compile()
+    example = corpus.validation[:BATCH]
+    state = jax.jit(lambda key: init(model.init(key, example[:, 1:])))(jax.random.key(seed))
+    compiled = jax.jit(step, donate_argnums=0).lower(state, example).compile()
     seconds = []
     for i in range(steps):
         batch = corpus.batch(rng)
         start = time.perf_counter()
-        params, state, outputs = compiled(params, state, batch)
-        loss, rate, stats = jax.device_get(outputs)
+        state, metrics = compiled(state, batch)
+        metrics = {name: value.item() for name, value in jax.device_get(metrics).items()}
         seconds.append(time.perf_counter() - start)
         is_due = i % max(steps // 20, 1) == 0 or i == steps - 1
-        validation_loss = float(validate(params, corpus.validation)) if is_due else None
+        validation_loss = float(validate(state.params, corpus.validation)) if is_due else None
         on_step(
             {
                 "step": i,
-                "loss": float(loss),
+                "loss": metrics["loss"],
                 "val_loss": validation_loss,
-                "learning_rate": float(rate),
-                "loss_scale": float(stats.previous_scale),
-                "skipped": int(stats.skipped),
-                "grad_norm": float(stats.grad_norm) if stats.finite else None,
+                # A skipped step does not advance the schedule.
+                "learning_rate": float(rates[metrics["applied"] - metrics["finite"]]),
+                "loss_scale": metrics["previous_scale"],
+                "skipped": metrics["skipped"],
+                "grad_norm": metrics["grad_norm"] if metrics["finite"] else None,
                 "throughput": BATCH * CONTEXT / seconds[-1],
             }
         )
     assert validation_loss is not None
-    return Result(params, validation_loss, statistics.median(seconds), int(stats.skipped))
+    return Result(state.params, validation_loss, statistics.median(seconds), metrics["skipped"])
 
 
 def sample(corpus: Corpus, params: PyTree, length: int = 300) -> str:

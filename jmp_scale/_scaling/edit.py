@@ -1,12 +1,13 @@
 """Changing the loss scale inside an optimizer state."""
 
+import functools
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jmp_scale._scaling import rule
-from jmp_scale._scaling.lookup import replace_guard
+from jmp_scale._scaling.lookup import find_guard, replace_guard
 from jmp_scale._scaling.state import LossScaleState, new_tally, no_fault
 
 T = TypeVar("T")
@@ -77,3 +78,37 @@ def reset_loss_scale(state: T) -> T:
         return _without_stats(guard._replace(scale=assign(old, new)))
 
     return replace_guard(state, change)
+
+
+def share_loss_scale(*states: Any) -> tuple[Any, ...]:
+    """Puts several optimizer states on one scale, as for a GAN. Call it after their updates.
+
+    Each optimizer skips its own bad steps. All then take the lowest scale, so an overflow in one
+    of them or in all backs off once, and the scale grows only after steps that were clean in all.
+
+    Args:
+      *states: Optimizer states from `with_loss_scale`, built with the same scale settings.
+
+    Returns:
+      The states, in the same order.
+    """
+    if len(states) < 2:
+        raise ValueError("Pass two or more states, as in share_loss_scale(state_g, state_d).")
+
+    def more_careful(a: Any, b: Any) -> Any:
+        # Among equal scales, the one that overflowed last has the lower counter.
+        (x, *_), (y, *_) = a, b
+        ahead = (x.counter < y.counter) | ((x.counter == y.counter) & (x.overflows >= y.overflows))
+        first = (x.loss_scale < y.loss_scale) | ((x.loss_scale == y.loss_scale) & ahead)
+        return jax.tree.map(lambda p, q: jnp.where(first, p, q), a, b)
+
+    guards = map(find_guard, states)
+    scale, growths, backoffs = functools.reduce(
+        more_careful, [(g.scale, g.tally.growths, g.tally.backoffs) for g in guards]
+    )
+
+    def adopt(guard: LossScaleState) -> LossScaleState:
+        tally = guard.tally._replace(growths=growths, backoffs=backoffs)
+        return guard._replace(scale=assign(guard.scale, scale), tally=assign(guard.tally, tally))
+
+    return tuple(replace_guard(state, adopt) for state in states)

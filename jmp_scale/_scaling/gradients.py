@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jmp_scale._common import nnx
-from jmp_scale._common.trees import PyTree
+from jmp_scale._common.trees import PyTree, widen
 from jmp_scale._scaling.lookup import current_scale
-from jmp_scale._scaling.scales import multiply
+from jmp_scale._scaling.scales import is_overwrite, multiply
 
 T = TypeVar("T")
 
@@ -80,3 +81,50 @@ def value_and_scaled_grad(
         return value, grads
 
     return wrapped
+
+
+def accumulate_scaled_grad(
+    fun: Callable[..., Any], state: PyTree, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `value_and_scaled_grad`, averaged over micro-batches that are scanned in one step.
+
+    All share one scale, so if one overflows, the step is skipped and the scale backs off.
+
+    Args:
+      fun: `fun(params, *micro_batch)` returns a scalar loss, or `(loss, aux)` if `has_aux`.
+      state: A loss scale, or any optimizer state with one inside.
+      has_aux: Whether `fun` also returns auxiliary data, which comes back stacked.
+
+    Returns:
+      A function of `(params, *batches)`, where each array in `batches` has a leading axis over
+      micro-batches. It returns the mean loss and the mean scaled gradients, summed in float32.
+    """
+    grad = value_and_scaled_grad(fun, state, has_aux=has_aux)
+
+    def accumulated(params: PyTree, *batches: PyTree) -> tuple[Any, Any]:
+        if nnx.holds_node(params):
+            raise TypeError(
+                "params is an NNX module, whose mutations a scan would lose. Pass its parameters "
+                "from nnx.split, or accumulate with with_loss_scale(optax.MultiSteps(...))."
+            )
+        lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(batches)}
+        if len(lengths) != 1 or lengths & {(), (0,)}:
+            raise ValueError(
+                "The arrays in batches must share a leading axis over micro-batches. Reshape each "
+                "to (micro_batches, -1, ...)."
+            )
+        ((count,),) = lengths
+
+        def add(total: PyTree, batch: Any) -> tuple[PyTree, Any]:
+            value, grads = grad(params, *batch)
+            return jax.tree.map_with_path(merge, total, multiply(grads, 1 / count)), value
+
+        def merge(path: Any, total: jax.Array, new: jax.Array) -> jax.Array:
+            # Flax's float8 state holds maxima, which a mean would understate.
+            return jnp.maximum(total, new) if is_overwrite(path) else total + new
+
+        zeros = jax.tree.map(lambda p: jnp.zeros_like(widen(p)), params)
+        grads, values = jax.lax.scan(add, zeros, batches)
+        return ((widen(values[0]).mean(), values[1]) if has_aux else widen(values).mean()), grads
+
+    return accumulated

@@ -126,3 +126,8 @@ def validate(**settings: Any) -> None:
             f"min_loss_scale ({low}) is above max_loss_scale ({high}). Lower the first or raise "
             "the second."
         )
+
+
+def validate_state(state: ScaleState) -> None:
+    settings = {name: value for name, value in state._asdict().items() if name in _REQUIREMENTS}
+    validate(factor=state.growth_factor, **settings)

@@ -9,7 +9,7 @@ import optax
 from jax import lax
 
 from jmp_scale._common.trees import PyTree, widen
-from jmp_scale._scaling.finite import select_tree
+from jmp_scale._scaling.finite import all_finite, select_tree
 from jmp_scale._scaling.guard import Guard, as_axes, cast_like, checked_max_norm
 from jmp_scale._scaling.leaves import Layout
 from jmp_scale._scaling.lookup import find_guard, is_guard
@@ -125,3 +125,20 @@ def keep_if_finite(state: PyTree, new: T, old: T) -> T:
       old: The values from before it.
     """
     return select_tree(jnp.asarray(find_guard(state).tally.finite), new, old)
+
+
+def commit(state: PyTree, new: T, old: T) -> T:
+    """`keep_if_finite` for a model's own state.
+
+    RNG state, meaning PRNG keys and uint32 arrays, always advances. The rest also stays as it was
+    if the new values are not finite, which can happen under finite gradients, as when a variance
+    overflows.
+    """
+    sound = find_guard(state).tally.finite & all_finite(new)
+
+    def keep(new: Any, old: Any) -> Any:
+        dtype = jax.typeof(new).dtype
+        is_rng = jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32
+        return new if is_rng else jnp.where(sound, cast_like(new, old), old)
+
+    return jax.tree.map(keep, new, old)

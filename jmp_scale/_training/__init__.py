@@ -1,0 +1,1 @@
+"""One config, and the whole training step built from it."""

@@ -1,0 +1,149 @@
+"""Every mixed-precision setting of a run, in one frozen value."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import numpy as np
+
+from jmp_scale._autocast.settings import Recompute
+from jmp_scale._common.settings import check_keys, check_version
+from jmp_scale._precision.formats import number_format
+from jmp_scale._precision.policy import Policy
+from jmp_scale._scaling.guard import checked_max_norm
+from jmp_scale._scaling.rule import LARGEST_SCALE
+from jmp_scale._scaling.scales import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
+
+VERSION = 1
+_PRESETS = ("float16", "bfloat16", "float8", "float32")
+_KINDS: dict[str, Any] = {
+    "none": NoOpLossScale,
+    "static": StaticLossScale,
+    "dynamic": DynamicLossScale,
+}
+
+
+def _settable(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls) if field.init]
+
+
+def _scale_to_dict(scale: LossScale) -> dict[str, Any]:
+    values = {name: np.asarray(getattr(scale, name)).item() for name in _settable(scale)}
+    if "max_loss_scale" in values:  # JSON has no infinity, and the scale stops here anyway.
+        values["max_loss_scale"] = min(values["max_loss_scale"], LARGEST_SCALE)
+    return {"kind": next(k for k, cls in _KINDS.items() if isinstance(scale, cls)), **values}
+
+
+def _scale_from_dict(values: Mapping[str, Any]) -> LossScale:
+    values = dict(values)
+    if (kind := values.pop("kind", None)) not in list(_KINDS):
+        raise ValueError(f"loss_scale needs a 'kind' from {list(_KINDS)}, got {kind!r}.")
+    check_keys("loss_scale", values, _settable(_KINDS[kind]))
+    return _KINDS[kind](**values)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings that `make_train_step` builds a step from.
+
+    Attributes:
+      compute_dtype: The format of matmul operands.
+      param_dtype: The format in which parameters are stored. No narrower than `compute_dtype`.
+      loss_scale: A loss scale. None means a dynamic one for float16 without per-matmul scaling, and
+        otherwise no scaling.
+      per_matmul_scale: As in `autocast`.
+      max_norm: The global norm to clip to, after accumulation; None for no clipping.
+      recompute: As in `autocast`.
+      master_weights: Whether narrow parameters get float32 master copies.
+      accumulation_steps: How many finite micro-batches, one for each call, make an update.
+      stability_stats: Whether the metrics hold all of `stats`, or only the loss and `finite`.
+      skip_nonfinite: Whether bad steps are skipped. They are counted either way.
+      enabled: If False, the step is plain float32 with no scaling, whatever the dtypes say.
+    """
+
+    compute_dtype: Any = "float16"
+    param_dtype: Any = "float32"
+    loss_scale: LossScale | None = None
+    per_matmul_scale: bool = False
+    max_norm: float | None = 1.0
+    recompute: Recompute = "elementwise"
+    master_weights: bool = True
+    accumulation_steps: int = 1
+    stability_stats: bool = True
+    skip_nonfinite: bool = True
+    enabled: bool = True
+
+    def __post_init__(self) -> None:
+        policy = Policy(self.param_dtype, self.compute_dtype, "float32")
+        params, compute = number_format(policy.param_dtype), number_format(policy.compute_dtype)
+        if params.bytes < max(compute.bytes, 2):
+            raise ValueError(
+                f"param_dtype {params.name} is narrower than compute_dtype {compute.name} or than "
+                "16 bits. Store the parameters in float32."
+            )
+        if not isinstance(self.loss_scale, LossScale | None):
+            raise TypeError(f"loss_scale must be a loss scale or None, got {self.loss_scale!r}.")
+        if self.recompute not in get_args(Recompute):
+            raise ValueError(f"recompute must be in {get_args(Recompute)}, got {self.recompute!r}.")
+        if type(self.accumulation_steps) is not int or self.accumulation_steps < 1:
+            raise ValueError(
+                f"accumulation_steps must be 1 or more, got {self.accumulation_steps!r}."
+            )
+        for field in dataclasses.fields(self):
+            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
+                raise TypeError(f"{field.name} must be True or False, got {value!r}.")
+        max_norm = checked_max_norm(self.max_norm)
+        vars(self).update(
+            param_dtype=params.name,
+            compute_dtype=compute.name,
+            max_norm=None if max_norm == np.inf else max_norm,
+        )
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "Config":
+        """`"float16"` (a dynamic scale), `"bfloat16"`, `"float8"` (no scale) or `"float32"`."""
+        if (dtype := str(name).removeprefix("mixed_")) not in _PRESETS:
+            raise ValueError(f"Unknown preset {name!r}. Use one of {_PRESETS}.")
+        return cls.from_dict({"compute_dtype": dtype, **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns a versioned dict that JSON can hold."""
+        scale = self.loss_scale and _scale_to_dict(self.loss_scale)
+        return {"version": VERSION, **vars(self), "loss_scale": scale}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Config":
+        """Reads a dict from `to_dict`, or one with only the keys that differ from the defaults."""
+        if isinstance(values, Mapping):
+            check_version("The config", values.get("version", VERSION), VERSION)
+        check_keys("The config", values, ["version", *_settable(cls)])
+        fields = {key: value for key, value in values.items() if key != "version"}
+        if isinstance(fields.get("loss_scale"), Mapping):
+            fields["loss_scale"] = _scale_from_dict(fields["loss_scale"])
+        return cls(**fields)
+
+    def to_json(self) -> str:
+        """Returns `to_dict` as JSON."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Config":
+        """Reads what `from_dict` does, from JSON."""
+        try:
+            return cls.from_dict(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"The config is truncated, or not JSON: {error}") from None
+
+
+def policy_of(config: Config) -> Policy:
+    if not config.enabled:
+        return Policy("float32", "float32", "float32")
+    return Policy(config.param_dtype, config.compute_dtype, "float32")
+
+
+def scale_of(config: Config) -> LossScale:
+    if config.enabled and config.loss_scale is not None:
+        return config.loss_scale
+    needs_one = config.enabled and config.compute_dtype == "float16" and not config.per_matmul_scale
+    return DynamicLossScale() if needs_one else NoOpLossScale()

@@ -1,0 +1,110 @@
+"""The whole training step, from a config."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from jmp_scale._autocast.api import autocast
+from jmp_scale._common.trees import PyTree, widen
+from jmp_scale._scaling.gradients import value_and_scaled_grad
+from jmp_scale._scaling.master import sync_master_weights
+from jmp_scale._scaling.stats import stats
+from jmp_scale._scaling.transform import apply_gradients, commit, with_loss_scale
+from jmp_scale._training.config import Config, policy_of, scale_of
+
+
+class StepState(NamedTuple):
+    """What a step carries. `stats`, `check` and `state_dict` take it as it is."""
+
+    params: PyTree
+    opt_state: Any
+    model_state: PyTree = None
+
+
+class TrainStep(NamedTuple):
+    """Two pure functions.
+
+    Attributes:
+      init: `init(params, model_state=None)` returns a `StepState`.
+      step: `step(state, *batch)` returns the next state and a dict of metrics. Jit it.
+    """
+
+    init: Callable[..., StepState]
+    step: Callable[..., tuple[StepState, dict[str, Any]]]
+
+
+def _transformation(config: Config, optimizer: Any) -> optax.GradientTransformation:
+    max_norm = config.max_norm
+    if config.accumulation_steps > 1:
+        if max_norm is not None:
+            optimizer, max_norm = optax.chain(optax.clip_by_global_norm(max_norm), optimizer), None
+        optimizer = optax.MultiSteps(optimizer, config.accumulation_steps)
+    return with_loss_scale(
+        optimizer,
+        scale_of(config),
+        max_norm=max_norm,
+        master_weights=config.master_weights,
+        skip_nonfinite=config.skip_nonfinite,
+    )
+
+
+def make_train_step(
+    config: Config,
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    has_aux: bool = False,
+) -> TrainStep:
+    """Builds a mixed-precision training step from a float32 loss and a plain optimizer.
+
+    Args:
+      config: The settings.
+      loss_fn: `loss_fn(params, *batch)` returns the loss. If `init` is given a `model_state`, such
+        as batch statistics, then `loss_fn(params, model_state, *batch)` returns
+        `(loss, new_model_state)`, and a skipped step rolls that state back.
+      optimizer: An optax optimizer, without `with_loss_scale`.
+      has_aux: Whether `loss_fn` returns one more value, last, for `metrics["aux"]`.
+
+    Returns:
+      `init` and `step`. The metrics hold `loss` and, as scalars, the fields of `stats`.
+    """
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a Config, as Config.preset('bfloat16'), got {config!r}.")
+    policy, tx = policy_of(config), _transformation(config, optimizer)
+    mixed = autocast(
+        loss_fn, policy, per_matmul_scale=config.per_matmul_scale, recompute=config.recompute
+    )
+
+    def init(params: PyTree, model_state: PyTree = None) -> StepState:
+        stored = policy.cast_to_param(params)
+        return StepState(stored, sync_master_weights(tx.init(stored), params), model_state)
+
+    def step(state: StepState, *batch: Any) -> tuple[StepState, dict[str, Any]]:
+        stateful = state.model_state is not None
+        count = 1 + stateful + has_aux
+
+        def loss_and_rest(params: PyTree) -> tuple[Any, Any]:
+            out = mixed(params, *[state.model_state] * stateful, *batch)
+            out = out if isinstance(out, tuple) else (out,)
+            if len(out) != count:
+                names = ", ".join(["loss", *["model_state"] * stateful, *["aux"] * has_aux])
+                raise TypeError(
+                    f"loss_fn must return ({names}), got {len(out)} values. See has_aux."
+                )
+            return out[0], out[1:]
+
+        # Widened, narrow parameters get float32 gradients and leave the model in float32.
+        grad = value_and_scaled_grad(loss_and_rest, state.opt_state, has_aux=True)
+        (loss, rest), grads = grad(jax.tree.map(widen, state.params))
+        params, opt_state = apply_gradients(tx, grads, state.opt_state, state.params)
+        model_state = rest[0] if stateful else None
+        if config.skip_nonfinite:
+            model_state = commit(opt_state, model_state, state.model_state)
+        summary = stats(opt_state)
+        metrics = summary._asdict() if config.stability_stats else {"finite": summary.finite}
+        metrics = {"loss": loss, **metrics, **({"aux": rest[-1]} if has_aux else {})}
+        return StepState(params, opt_state, model_state), metrics
+
+    return TrainStep(init, step)
