@@ -3,6 +3,11 @@
 from jmp_scale._autocast.api import autocast, full_precision
 from jmp_scale._autocast.layer import per_layer_scale
 from jmp_scale._autocast.memory import saved_bytes
+from jmp_scale._diagnose.audit import audit, audit_function
+from jmp_scale._diagnose.layers import layer_report
+from jmp_scale._diagnose.overflow import explain_overflow
+from jmp_scale._diagnose.profile import profile
+from jmp_scale._diagnose.ranges import round_trip
 from jmp_scale._precision.casts import cast_to_full, cast_to_half
 from jmp_scale._precision.formats import half_dtype, number_format
 from jmp_scale._precision.policy import Policy, get_policy
@@ -35,21 +40,27 @@ __all__ = [
     "accumulate_scaled_grad",
     "all_finite",
     "apply_gradients",
+    "audit",
+    "audit_function",
     "autocast",
     "cast_to_full",
     "cast_to_half",
     "check",
+    "explain_overflow",
     "full_precision",
     "get_policy",
     "half_dtype",
     "keep_if_finite",
+    "layer_report",
     "load_state_dict",
     "make_train_step",
     "master_weights",
     "number_format",
     "per_layer_scale",
+    "profile",
     "reset_loss_scale",
     "reset_stats",
+    "round_trip",
     "saved_bytes",
     "scale_loss",
     "select_tree",

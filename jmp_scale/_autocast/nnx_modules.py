@@ -77,18 +77,28 @@ _names: contextvars.ContextVar[dict[int, str]] = contextvars.ContextVar("module 
 
 @functools.cache
 def _with_scope(cls: type) -> type:
+    if getattr(cls, "_opens_scope", False):
+        return cls
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         name = _names.get({}).get(id(self))
         with jax.named_scope(name) if name else contextlib.nullcontext():
             return cls.__call__(self, *args, **kwargs)
 
-    return type(cls)(cls.__name__, (cls,), {"__call__": __call__, "__module__": cls.__module__})  # type: ignore[misc]
+    return type(cls)(
+        cls.__name__,
+        (cls,),
+        {"__call__": __call__, "__module__": cls.__module__, "_opens_scope": True},
+    )  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def module_scopes(copies: tuple[Any, ...]) -> Iterator[None]:
-    """Makes each submodule open a scope named for its attribute. Only our copies are touched."""
-    found = nnx.loaded().iter_graph(copies) if copies else ()
+def module_scopes(copies: tuple[Any, ...], wanted: bool) -> Iterator[None]:
+    """Makes each submodule open a scope named for its attribute. Only our copies are touched.
+
+    It does so if that is wanted here, or by an enclosing trace.
+    """
+    found = nnx.loaded().iter_graph(copies) if copies and (wanted or _names.get({})) else ()
     called = {path: node for path, node in found if nnx.is_node(node) and callable(node)}
     names = {}
     for path, node in called.items():

@@ -1,6 +1,5 @@
 """Tracing a call to a jaxpr, whatever mix of arrays, static values and NNX objects it takes."""
 
-import contextlib
 import dataclasses
 import inspect
 import types
@@ -80,7 +79,7 @@ def stage(
 
     def flat(*arrays: Any) -> list[Any]:
         (call_args, call_kwargs), copies, changes = modules.put_back(split.fill(arrays))
-        with module_scopes(copies) if scoped else contextlib.nullcontext():
+        with module_scopes(copies, scoped):
             result = fun(*call_args, **call_kwargs)
         seen.result, outputs = _Split.of((result, changes()))
         return outputs

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jmp_scale._scaling import rule
 from jmp_scale._scaling.lookup import find_guard, replace_guard
+from jmp_scale._scaling.monitor import cleared
 from jmp_scale._scaling.state import LossScaleState, new_tally, no_fault
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ def _without_stats(guard: LossScaleState) -> LossScaleState:
     return guard._replace(
         tally=assign(guard.tally, new_tally(guard.scale)),
         fault=assign(guard.fault, no_fault()),
+        monitor=guard.monitor and cleared(guard.monitor),
     )
 
 

@@ -16,6 +16,7 @@ from jmp_scale._scaling import master as masters
 from jmp_scale._scaling.deferred import split_off_updates
 from jmp_scale._scaling.leaves import Layout
 from jmp_scale._scaling.lookup import CLIP_ACCUMULATED, instances
+from jmp_scale._scaling.monitor import new_monitor, observe
 from jmp_scale._scaling.norm import Shards, squared_norm
 from jmp_scale._scaling.scales import LossScale, times, to_scale_state
 from jmp_scale._scaling.state import (
@@ -58,6 +59,7 @@ class Guard:
     axes: tuple[Hashable, ...]
     master_weights: bool
     skip_nonfinite: bool
+    monitor: bool
 
     def init(self, params: PyTree) -> LossScaleState:
         layout = Layout.of(params)
@@ -83,7 +85,8 @@ class Guard:
         if self.max_norm is not None and instances(inner_state, optax.MultiStepsState):
             raise ValueError(CLIP_ACCUMULATED)
         scale = to_scale_state(self.loss_scale)
-        return LossScaleState(scale, new_tally(scale), no_fault(), inner_state, master, None)
+        monitor = new_monitor(layout.names) if self.monitor else None
+        return LossScaleState(scale, new_tally(scale), no_fault(), inner_state, master, monitor)
 
     def update(
         self, updates: PyTree, state: LossScaleState, params: PyTree = None, **extra_args: Any
@@ -182,7 +185,10 @@ class Guard:
         fault = lax.cond(
             finite, lambda: state.fault, lambda: find_fault(shards.total(squares), names or [""])
         )
-        state = state._replace(inner_state=inner, master=master, fault=fault)
+        monitor = state.monitor and observe(
+            state.monitor, layout.names, grads, squares, finite, shards
+        )
+        state = state._replace(inner_state=inner, master=master, fault=fault, monitor=monitor)
         return out, record_step(state, finite, norm)
 
     def _update_types(self, grads: Leaves, params: Leaves | None) -> Leaves:

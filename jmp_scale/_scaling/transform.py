@@ -26,6 +26,7 @@ def with_loss_scale(
     axis_name: Hashable | Sequence[Hashable] | None = None,
     master_weights: bool = True,
     skip_nonfinite: bool = True,
+    monitor: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it takes scaled gradients and skips the steps that overflow.
 
@@ -46,6 +47,7 @@ def with_loss_scale(
         here.
       master_weights: Whether to keep float32 copies of the parameters that are narrower.
       skip_nonfinite: If False, bad steps are counted and move the scale, but are applied.
+      monitor: Whether to keep per-layer gradient histories, for `layer_report`.
     """
     if isinstance(inner, optax.MultiSteps):
         inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)  # type: ignore[arg-type]
@@ -66,6 +68,7 @@ def with_loss_scale(
         axes=as_axes(axis_name),
         master_weights=master_weights,
         skip_nonfinite=skip_nonfinite,
+        monitor=monitor,
     )
     return optax.GradientTransformationExtraArgs(guard.init, guard.update)  # type: ignore[arg-type]
 

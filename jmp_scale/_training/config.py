@@ -58,6 +58,7 @@ class Config:
       master_weights: Whether narrow parameters get float32 master copies.
       accumulation_steps: How many finite micro-batches, one for each call, make an update.
       stability_stats: Whether the metrics hold all of `stats`, or only the loss and `finite`.
+      monitor: Whether to keep per-layer gradient histories, for `layer_report`.
       skip_nonfinite: Whether bad steps are skipped. They are counted either way.
       enabled: If False, the step is plain float32 with no scaling, whatever the dtypes say.
     """
@@ -71,6 +72,7 @@ class Config:
     master_weights: bool = True
     accumulation_steps: int = 1
     stability_stats: bool = True
+    monitor: bool = False
     skip_nonfinite: bool = True
     enabled: bool = True
 

@@ -47,6 +47,7 @@ def _transformation(config: Config, optimizer: Any) -> optax.GradientTransformat
         max_norm=max_norm,
         master_weights=config.master_weights,
         skip_nonfinite=config.skip_nonfinite,
+        monitor=config.monitor,
     )
 
 

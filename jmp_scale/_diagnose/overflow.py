@@ -1,0 +1,181 @@
+"""`explain_overflow`."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmp_scale._autocast.matmul import matmul_p
+from jmp_scale._common.jaxprs import Jaxpr
+from jmp_scale._common.report import Report, printable
+from jmp_scale._common.trees import PyTree
+from jmp_scale._diagnose.blame import Blame, Tracker, bad_values, describe, of_argument
+from jmp_scale._diagnose.interpreter import Interpreter, Observer, Tagged, Where
+from jmp_scale._diagnose.program import Program, gradient_program, maker
+from jmp_scale._scaling.finite import all_finite
+from jmp_scale._scaling.lookup import current_scale
+
+Cause = Literal["loss_scale", "precision", "input", "float32"]
+
+
+@dataclasses.dataclass(frozen=True)
+class OverflowReport(Report):
+    """Where a non-finite value was born. For a healthy function only the first two fields are set.
+
+    Attributes:
+      finite: Whether the loss and the gradients are fine.
+      loss_scale: The scale that was tried.
+      location: `file:line` in the user's code.
+      scope: The module path or named scope.
+      phase: `"forward"` or `"backward"`.
+      operation: The JAX primitive.
+      iterations: The index in each enclosing scan or while loop, outermost first.
+      inputs: The types and ranges of the operation's inputs.
+      result: The same for its result.
+      cause: `"loss_scale"`, `"precision"`, `"input"`, or `"float32"` for a fault that it has too.
+      remedy: What to do.
+    """
+
+    finite: bool
+    loss_scale: float
+    location: str | None = None
+    scope: str | None = None
+    phase: str | None = None
+    operation: str | None = None
+    iterations: tuple[int, ...] = ()
+    inputs: tuple[str, ...] = ()
+    result: str | None = None
+    cause: Cause | None = None
+    remedy: str | None = None
+
+    def __str__(self) -> str:
+        if self.finite:
+            return f"All clear: the loss and its gradients are finite at scale {self.loss_scale:g}."
+        rows = [
+            ("at", self.location),
+            ("scope", self.scope),
+            ("operation", self.operation),
+            ("iteration", ", ".join(map(str, self.iterations))),
+            *(("input", text) for text in self.inputs),
+            ("result", self.result),
+            ("remedy", self.remedy),
+        ]
+        lines = (f"  {key:<10} {printable(value)}" for key, value in rows if value)
+        title = (
+            f"The first bad value is born in the {self.phase} pass, at scale {self.loss_scale:g}."
+        )
+        return "\n".join([title, *lines])
+
+
+def _track(jaxpr: Jaxpr, args: list[Tagged]) -> tuple[list[Tagged], Tracker]:
+    tracker = Tracker()
+    return Interpreter(tracker).run(jaxpr, args), tracker
+
+
+def _identity(blame: Blame) -> Any:
+    return blame.where and (blame.where.line, blame.where.scope, blame.where.eqn.primitive)
+
+
+def _largest_finite_scale(program: Program, scale: float) -> float | None:
+    both = program.both
+    run = jax.jit(lambda consts, *args: all_finite(jax.core.eval_jaxpr(both.jaxpr, consts, *args)))
+    lower = (2.0**n for n in range(math.ceil(math.log2(scale)) - 1, -1, -1))
+    return next((s for s in lower if run(both.consts, jnp.float32(s), *program.inputs)), None)
+
+
+def _remedy(program: Program, blame: Blame, phase: str, scale: float) -> tuple[Cause, str]:
+    if blame.argument:
+        return "input", f"Bad input data: {blame.argument} is not finite. Fix it where it is made."
+    if phase == "backward" and (lower := _largest_finite_scale(program, scale)):
+        return "loss_scale", (
+            f"Use a lower scale: it is finite at {lower:g}, which a dynamic scale finds by itself. "
+            "autocast(..., per_matmul_scale=True) needs no scale."
+        )
+    if blame.from_mask:
+        return "float32", (
+            "An infinite mask or constant became NaN, as when a whole row is masked; it would in "
+            "float32 too. Use jnp.finfo(x.dtype).min, and note that -1e9 is -inf in float16."
+        )
+    args = list(map(Tagged, [jnp.float32(1), *program.inputs]))
+    outputs = Interpreter(Observer(), in_float32=True).run(program.both, args)
+    if any(bad_values(x.value) for x in outputs):
+        return "float32", (
+            "float32 has this fault too, so no scale or precision will cure it. Guard the "
+            "operation's inputs, and remember that jnp.where evaluates both sides."
+        )
+    return "precision", (
+        "It is finite in float32. Wrap this code in jmp_scale.full_precision, with no cast inside. "
+        "For a matmul, autocast(..., per_matmul_scale=True) or bfloat16 also works."
+    )
+
+
+def _too_large(program: Program, grads: list[Tagged], scale: float) -> OverflowReport:
+    """Gradients can be finite and still have the step skipped, if their squared norm is not."""
+    norms = [float(np.linalg.norm(np.abs(np.asarray(x.value)).astype(np.float64))) for x in grads]
+    limit = math.sqrt(jnp.finfo(jnp.result_type(jnp.float32, *(x.value for x in grads))).max)
+    if math.hypot(*norms) <= limit * min(scale, 1):
+        return OverflowReport(True, scale)
+    i = int(np.argmax(norms))
+    eqn = maker(program.both, program.both.jaxpr.outvars[1 + i])
+    where, is_scale = Where((eqn,) if eqn else ()), math.hypot(*norms) / scale <= limit
+    name = program.names[program.differentiated[i]]
+    advice = "Use a lower scale." if is_scale else "The run has diverged, as it would in float32."
+    return OverflowReport(
+        *(False, scale, where.line, where.scope, "backward", "the gradient norm"),
+        inputs=(describe(grads[i].value),),
+        cause="loss_scale" if is_scale else "float32",
+        remedy=f"The gradient of {name} is finite, but its square is not. {advice}",
+    )
+
+
+def explain_overflow(
+    fun: Callable[..., Any],
+    *args: Any,
+    state: PyTree = None,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+) -> OverflowReport:
+    """Finds the operation where the NaN or infinity that reaches a loss or its gradient is born.
+
+    It runs both passes on the host, one operation at a time, so it is far slower than a step.
+    Non-finite values that never reach the result, such as a `-inf` mask, are not blamed.
+
+    Args:
+      fun: The loss as the step calls it, with its `autocast` or casts.
+      *args: The arguments that failed. NNX modules among them are not changed.
+      state: A loss scale, or any optimizer state with one inside. None means a scale of 1.
+      argnums: Which arguments are differentiated.
+      has_aux: Whether `fun` returns `(loss, aux)`.
+    """
+    program = gradient_program(fun, args, argnums, has_aux)
+    scale = 1.0 if state is None else float(np.ravel(current_scale(state))[0])
+    inputs = list(map(of_argument, program.inputs, program.names))
+    (loss, *grads), tracker = _track(program.both, [Tagged(jnp.float32(scale)), *inputs])
+    failed = [loss] if bad_values(loss.value) else [x for x in grads if bad_values(x.value)]
+    if not failed:
+        return _too_large(program, grads, scale)
+    blame = tracker.merge([x.tag for x in failed]) or Blame(0, 0, None, result="a constant")
+    # Factors of the derivative are computed early, so their place in the program does not tell.
+    is_forward = failed[0] is loss or blame.argument is not None
+    if not is_forward:
+        is_forward = _identity(blame) in map(_identity, _track(program.forward, inputs)[1].births)
+    phase, where = "forward" if is_forward else "backward", blame.where or Where()
+    cause, remedy = _remedy(program, blame, phase, scale)
+    return OverflowReport(
+        *(False, scale, where.line, where.scope, phase, _operation(where), where.iterations),
+        *(blame.inputs, blame.result, cause, remedy),
+    )
+
+
+def _operation(where: Where) -> str | None:
+    if not where.eqns:
+        return None
+    eqn = where.eqn
+    if eqn.primitive is matmul_p:
+        return f"matmul on {eqn.params['spec'].formats[0]} operands"
+    is_cast = eqn.primitive.name == "convert_element_type"
+    return f"cast to {eqn.params['new_dtype']}" if is_cast else eqn.primitive.name

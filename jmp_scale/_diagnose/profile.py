@@ -1,0 +1,152 @@
+"""Measuring a user's own loss under each policy."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jmp_scale._autocast.api import autocast
+from jmp_scale._autocast.memory import saved_bytes
+from jmp_scale._common.report import Report, byte_size, table
+from jmp_scale._common.trees import widen
+from jmp_scale._diagnose.program import gradient_program, loss_only
+from jmp_scale._precision.policy import Policy, as_policy
+from jmp_scale._scaling.finite import all_finite
+
+_WORTHWHILE = 0.95  # A ratio to float32 that is more than timing noise.
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyProfile:
+    """The loss and its gradient under one policy. `gradient_error` is relative to float32."""
+
+    policy: str
+    loss_scale: float
+    step_seconds: float
+    compile_seconds: float
+    saved_bytes: int
+    xla_temporary_bytes: int | None
+    gradient_error: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile(Report):
+    """A row for each policy, float32 first, and the one to use with the reason."""
+
+    device: str
+    policies: tuple[PolicyProfile, ...]
+    recommended: str
+    reason: str
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                *(p.policy, f"{p.loss_scale:g}", f"{1000 * p.step_seconds:.3g} ms"),
+                *(f"{p.compile_seconds:.2f} s", byte_size(p.saved_bytes)),
+                None if p.xla_temporary_bytes is None else byte_size(p.xla_temporary_bytes),
+                f"{p.gradient_error:.2%}",
+            )
+            for p in self.policies
+        ]
+        header = ("policy", "scale", "step", "compile", "saved", "XLA temporary", "gradient error")
+        return f"{table(header, rows)}\nOn {self.device}, use {self.recommended}: {self.reason}."
+
+
+class _Compiled:
+    def __init__(self, fun: Callable[..., Any], args: Any, argnums: Any, is_float16: bool) -> None:
+        start = time.perf_counter()
+        program = gradient_program(fun, args, argnums, has_aux=False)
+        both, self._inputs = program.both, program.inputs
+        self._consts = both.consts
+        run = jax.jit(lambda consts, *values: jax.core.eval_jaxpr(both.jaxpr, consts, *values))
+        self.executable = run.lower(self._consts, jnp.float32(1), *self._inputs).compile()
+        self.compile_seconds = time.perf_counter() - start
+        self.scale = 2.0**16 if is_float16 else 1.0
+        while self.scale > 1 and not all_finite(self()):  # Where a dynamic scale would settle.
+            self.scale /= 2
+
+    def __call__(self) -> list[Any]:
+        outputs = self.executable(self._consts, jnp.float32(self.scale), *self._inputs)
+        return jax.block_until_ready(outputs)
+
+    def gradients(self) -> list[Any]:
+        return [widen(x) / self.scale for x in self()[1:]]
+
+
+def _recommend(rows: Sequence[PolicyProfile], tolerance: float) -> tuple[str, str]:
+    full, *others = rows
+    if not (accurate := [row for row in others if row.gradient_error <= tolerance]):
+        return full.policy, f"no other policy's gradient is within {tolerance:.0%} of it"
+    fastest = min(accurate, key=lambda row: row.step_seconds)
+    if fastest.step_seconds < _WORTHWHILE * full.step_seconds:
+        speed = full.step_seconds / fastest.step_seconds
+        return fastest.policy, f"it is the fastest accurate one, at {speed:.2f}x float32's speed"
+    reason = "no accurate policy is clearly faster"
+    leanest = min(accurate, key=lambda row: row.xla_temporary_bytes or 0)
+    if (leanest.xla_temporary_bytes or math.inf) < _WORTHWHILE * (full.xla_temporary_bytes or 0):
+        reason += f", though {leanest.policy} needs less memory"
+    return full.policy, reason
+
+
+def profile(
+    fun: Callable[..., Any],
+    *args: Any,
+    policies: Sequence[Policy | str] = ("mixed_bfloat16", "mixed_float16", "mixed_float8"),
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    repeats: int = 10,
+    tolerance: float = 0.05,
+) -> Profile:
+    """Times and checks a loss's gradient under each policy, on this machine.
+
+    Args:
+      fun: The float32 loss.
+      *args: Real parameters and a real batch.
+      policies: The policies to compare with float32.
+      argnums: Which arguments are differentiated.
+      has_aux: Whether `fun` returns `(loss, aux)`.
+      repeats: How many timed runs each gets. They take turns, and the median counts.
+      tolerance: The largest relative gradient error that the recommendation accepts.
+    """
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, got {repeats}.")
+    loss = loss_only(getattr(fun, "original", fun), has_aux)
+    policies = [policies] if isinstance(policies, str | Policy) else policies
+    named = {str(policy): as_policy(policy) for policy in ("float32", *policies)}
+    funs = {name: autocast(loss, policy) for name, policy in named.items()}
+    runs = {
+        name: _Compiled(funs[name], args, argnums, policy.compute_dtype == jnp.float16)
+        for name, policy in named.items()
+    }
+    exact = runs["float32"].gradients()
+    if not all_finite(exact):
+        raise ValueError("The float32 gradient is not finite. explain_overflow can say why.")
+    errors, norm = {}, float(optax.tree.norm(exact)) or 1.0
+    for name, run in runs.items():
+        errors[name] = float(optax.tree.norm(optax.tree.sub(run.gradients(), exact))) / norm
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for name in list(runs) * repeats:
+        start = time.perf_counter()
+        runs[name]()
+        times[name].append(time.perf_counter() - start)
+    rows = tuple(
+        PolicyProfile(
+            policy=name,
+            loss_scale=run.scale,
+            step_seconds=statistics.median(times[name]),
+            compile_seconds=run.compile_seconds,
+            saved_bytes=saved_bytes(funs[name], *args, argnums=argnums).total,
+            xla_temporary_bytes=getattr(
+                run.executable.memory_analysis(), "temp_size_in_bytes", None
+            ),
+            gradient_error=errors[name],
+        )
+        for name, run in runs.items()
+    )
+    return Profile(jax.devices()[0].device_kind, rows, *_recommend(rows, tolerance))

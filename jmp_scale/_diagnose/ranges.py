@@ -1,0 +1,142 @@
+"""The range of a set of values, and what each format would do to them."""
+
+import collections
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jmp_scale._common.trees import is_floating, is_inexact
+from jmp_scale._precision.casts import saturating_cast
+from jmp_scale._precision.formats import FORMATS, NumberFormat, number_format
+
+T = TypeVar("T")
+
+_CHUNK = 2**18  # Values looked at in one go, which bounds the memory used.
+_NARROWER = [f for f in FORMATS.values() if f.name != "float64"]
+_MASKED = -1e37
+
+
+def overflow_threshold(f: NumberFormat) -> float:
+    """The smallest magnitude that rounds to something beyond the format's largest value."""
+    tie = f.max + 2.0 ** math.floor(math.log2(f.max)) * f.eps / 2
+    # A tie rounds to even, and e4m3fn is the one format whose largest value is even.
+    return math.nextafter(tie, math.inf) if f.name == "float8_e4m3fn" else tie
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """A summary of some values. A complex value counts as two.
+
+    Attributes:
+      name: A leaf's path, a layer's scope, or `file:line` for code outside any scope.
+      kind: `"value"`, `"activation"`, `"gradient"`, `"matmul input"` or `"matmul gradient"`.
+      count: How many values there are; 0 for an empty leaf.
+      nonfinite: How many are NaN or infinite. The other fields leave them out.
+      min: The lowest value, or None.
+      max: The highest value, or None.
+      norm: The Euclidean norm.
+      histogram: For each exponent e, the number of magnitudes from 2**e up to 2**(e + 1).
+      shares: For each format, the shares of the non-zero values that would `"overflow"`, go
+        `"subnormal"` or `"vanish"`.
+    """
+
+    name: str
+    kind: str
+    count: int
+    nonfinite: int
+    min: float | None
+    max: float | None
+    norm: float
+    histogram: dict[int, int]
+    shares: dict[str, dict[str, float]]
+
+    @property
+    def largest(self) -> float:
+        """The largest finite magnitude."""
+        return max(abs(self.min or 0.0), abs(self.max or 0.0))
+
+
+class RangeCounter:
+    """Builds a `Range` from any number of arrays, keeping none of them."""
+
+    def __init__(self) -> None:
+        self._count = self._nonfinite = 0
+        self._min, self._max, self._norm = math.inf, -math.inf, 0.0
+        self._exponents: collections.Counter[int] = collections.Counter()
+        self._fates: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def add(self, array: Any, ignore_masks: bool = False) -> None:
+        flat = np.asarray(array).reshape(-1)
+        for start in range(0, flat.size, _CHUNK):
+            chunk = flat[start : start + _CHUNK]
+            chunk = np.concatenate([chunk.real, chunk.imag]) if np.iscomplexobj(chunk) else chunk
+            with np.errstate(invalid="ignore"):
+                chunk = chunk.astype(np.float64)
+            self._add(chunk[~(chunk < _MASKED)] if ignore_masks else chunk)
+
+    def _add(self, values: np.ndarray) -> None:
+        finite = values[np.isfinite(values)]
+        self._count += values.size
+        self._nonfinite += values.size - finite.size
+        self._min, self._max = finite.min(initial=self._min), finite.max(initial=self._max)
+        sizes = np.abs(finite[finite != 0])
+        if not sizes.size:
+            return
+        largest = sizes.max()
+        self._norm = math.hypot(self._norm, largest * math.sqrt(np.square(sizes / largest).sum()))
+        exponents = np.frexp(sizes)[1] - 1
+        lowest = int(exponents.min())
+        counts = enumerate(np.bincount(exponents - lowest).tolist(), lowest)
+        self._exponents.update({e: n for e, n in counts if n})
+        for f in _NARROWER:
+            vanish = np.count_nonzero(sizes <= f.min_subnormal / 2)
+            self._fates[f.name, "overflow"] += int(np.count_nonzero(sizes >= overflow_threshold(f)))
+            self._fates[f.name, "subnormal"] += int(np.count_nonzero(sizes < f.min_normal) - vanish)
+            self._fates[f.name, "vanish"] += int(vanish)
+
+    def result(self, name: str, kind: str) -> Range:
+        nonzero, has_values = max(self._exponents.total(), 1), self._min <= self._max
+        fates = ("overflow", "subnormal", "vanish")
+        return Range(
+            name=name,
+            kind=kind,
+            count=self._count,
+            nonfinite=self._nonfinite,
+            min=float(self._min) if has_values else None,
+            max=float(self._max) if has_values else None,
+            norm=self._norm,
+            histogram=dict(sorted(self._exponents.items())),
+            shares={
+                f.name: {k: self._fates[f.name, k] / nonzero for k in fates} for f in _NARROWER
+            },
+        )
+
+
+def round_trip(tree: T, dtype: Any, *, saturate: bool = False) -> T:
+    """Rounds the floating-point arrays of `tree` through a format and back to their own dtypes.
+
+    Args:
+      tree: Any pytree. Complex values are rounded by component.
+      dtype: The format.
+      saturate: Whether finite values beyond its range become its largest. If not they become
+        infinite, or NaN in e4m3fn.
+    """
+    target = number_format(dtype).dtype
+
+    def there_and_back(x: Any) -> Any:
+        if is_inexact(x) and np.iscomplexobj(x):
+            x = jax.numpy.asarray(x)
+            return jax.lax.complex(there_and_back(x.real), there_and_back(x.imag))
+        if not is_floating(x):
+            return x
+        with np.errstate(over="ignore"):
+            narrow = saturating_cast(x, target) if saturate else x.astype(target)
+        # Without the barrier XLA may drop the pair of casts.
+        return (
+            jax.lax.optimization_barrier(narrow) if isinstance(x, jax.Array) else narrow
+        ).astype(x.dtype)
+
+    return jax.tree.map(there_and_back, tree)

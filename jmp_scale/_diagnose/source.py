@@ -1,0 +1,61 @@
+"""Finding the line of the user's code that an equation came from."""
+
+import functools
+import importlib.util
+import os
+import sysconfig
+from typing import Any
+
+from jax.extend import linear_util, source_info_util
+
+from jmp_scale._common.jaxprs import Eqn, Jaxpr, opened
+
+_FRAMEWORKS = ("jax", "flax", "optax", "equinox", "haiku", "jaxtyping", "jmp", "jmp_scale")
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    specs = filter(None, map(importlib.util.find_spec, _FRAMEWORKS))
+    if file.startswith(tuple(os.path.dirname(str(spec.origin)) + os.sep for spec in specs)):
+        return False
+    is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    return not is_standard or "-packages" in file
+
+
+def user_line(eqn: Eqn) -> str | None:
+    for frame in getattr(eqn.source_info.traceback, "frames", ()):
+        if _is_users(frame.file_name):
+            return f"{frame.file_name}:{frame.line_num}"
+        # Frames beyond this belong to whichever call first traced a cached function.
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            break
+    return None
+
+
+def with_lines_in_rules(jaxpr: Jaxpr) -> Jaxpr:
+    """Makes the operations in users' custom derivative rules carry their own lines.
+
+    JAX credits them to the line that called the function.
+    """
+    inner = opened(jaxpr)
+    eqns = [e.replace(params={k: _parameter(v) for k, v in e.params.items()}) for e in inner.eqns]
+    new = inner.replace(eqns=eqns)
+    return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
+
+
+def _parameter(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_parameter, value))
+    if hasattr(value, "eqns"):
+        return with_lines_in_rules(value)
+    if not isinstance(value, linear_util.WrappedFun):
+        return value
+    if not (file := value.debug_info.func_filename) or not _is_users(file):
+        return value
+
+    def rule(*args: Any) -> Any:
+        empty: Any = ()  # None would keep the caller's traceback.
+        with source_info_util.user_context(empty):
+            return value.call_wrapped(*args)
+
+    return linear_util.wrap_init(rule, debug_info=value.debug_info)

@@ -1,0 +1,94 @@
+"""Deciding when to change the batch size."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+
+from jmp_scale.tuning._measure import Sample, Tuner, mean
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchTuner(Tuner):
+    """The settings and state of `tune_batch_size`.
+
+    Attributes:
+      size: The batch size to use now. It starts at the nearest of `sizes`.
+      min_size: The smallest size.
+      max_size: The largest size.
+      devices: A number that divides every size. The default is the device count.
+      sizes: The sizes to choose from. The default is `devices` times 1, 2, 3, 4, 6, 8, 12 and so
+        on. Each size costs one compilation.
+      step: The least relative change.
+      max_memory: Shrink when mean memory use passes this, and grow only if it would not.
+      min_throughput: A larger size must keep this share of the best throughput so far.
+      best_throughput: That best, among the sizes that were grown from.
+      too_slow: A size that failed that test, and is not tried again.
+      window: How many samples a mean spans, at most.
+      cool_down: How many samples to drop at the start and after a change.
+      min_samples: How many more a decision needs.
+      changes: The log of changes, each with `sample`, `old`, `new` and `reason`.
+    """
+
+    size: int = 32
+    min_size: int = 8
+    max_size: int = 128
+    devices: int = dataclasses.field(default_factory=jax.device_count)
+    sizes: Sequence[int] = ()
+    step: float = 0.1
+    max_memory: float = 0.85
+    min_throughput: float = 0.9
+    best_throughput: float = 0.0
+    too_slow: float = math.inf
+    window: int = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_shares("step", "max_memory", "min_throughput")
+        if self.devices < 1 or not 1 <= self.min_size <= self.size <= self.max_size:
+            raise ValueError(
+                f"size ({self.size}) must be from min_size ({self.min_size}) to max_size "
+                f"({self.max_size}), and they and devices ({self.devices}) at least 1."
+            )
+        fits = lambda n: self.min_size <= n <= self.max_size and n % self.devices == 0
+        ladder = (self.devices * m << k for m in (1, 3) for k in range(self.max_size.bit_length()))
+        sizes = sorted({*self.sizes} or filter(fits, {self.size, *ladder}))
+        if not sizes or not all(map(fits, sizes)):
+            raise ValueError(
+                f"sizes must be multiples of devices ({self.devices}) from min_size to max_size, "
+                f"and there must be one. Got {sizes}."
+            )
+        vars(self).update(sizes=tuple(sizes), size=min(sizes, key=lambda n: abs(n - self.size)))
+
+
+def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:
+    """Returns the tuner after one more sample. Use its `size` for the next batch."""
+    tuner = tuner._with(sample)
+    if len(tuner.samples) < tuner.min_samples:
+        return tuner
+    size, sizes = tuner.size, tuner.sizes
+    memory, throughput = mean(tuner.samples, "memory"), mean(tuner.samples, "throughput")
+    if memory is not None and memory > tuner.max_memory:
+        smaller = max(
+            (n for n in sizes if n < size and n <= size * (1 - tuner.step)), default=sizes[0]
+        )
+        reason = f"memory use {memory:.2f} is over {tuner.max_memory}"
+        return (
+            tuner
+            if smaller == size
+            else tuner._changed("size", smaller, reason, best_throughput=0.0)
+        )
+    if memory is None or throughput is None:
+        return tuner
+    if throughput < tuner.min_throughput * tuner.best_throughput:
+        reason = f"throughput fell to {throughput / tuner.best_throughput:.2f} of its best"
+        back = tuner.changes[-1].old
+        return tuner._changed("size", back, reason, too_slow=size, best_throughput=0.0)
+    larger = min((n for n in sizes if n > size and n >= size * (1 + tuner.step)), default=sizes[-1])
+    # Taking all memory to grow with the batch errs on the safe side, so the size does not swing.
+    if size < larger < tuner.too_slow and memory * larger / size <= tuner.max_memory:
+        reason = f"memory use {memory:.2f} leaves room, and throughput holds"
+        best = max(throughput, tuner.best_throughput)
+        return tuner._changed("size", larger, reason, best_throughput=best)
+    return tuner

@@ -1,0 +1,129 @@
+"""What the tuners are fed, and the window of it that they keep."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One measurement of a run. Leave out what was not measured.
+
+    Attributes:
+      memory: The share of the memory that is in use, as from `memory_use`.
+      throughput: Examples a second.
+      skipped: Whether the step was skipped, or the share skipped since the last sample.
+      loss: The training loss.
+    """
+
+    memory: float | None = None
+    throughput: float | None = None
+    skipped: float = 0.0
+    loss: float | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update({k: float(v) for k, v in vars(self).items() if v is not None})
+        for name, most in (("memory", 100), ("throughput", math.inf), ("skipped", 1)):
+            if not 0 <= (getattr(self, name) or 0) <= most:
+                unit = "a rate" if name == "throughput" else "a share, and not a count"
+                raise ValueError(f"{name} must be {unit}, 0 or more, got {getattr(self, name)}.")
+
+
+def memory_use(compiled: Any = None, budget: float | None = None) -> float:
+    """The share of the memory that a step needs, on the fullest local device.
+
+    Where the backend reports memory, this is what is in use now plus the step's temporary memory,
+    or the peak so far if there is no `compiled`. Elsewhere it is the compiled step's whole need.
+
+    Args:
+      compiled: The step, from `jax.jit(step).lower(...).compile()`.
+      budget: The bytes that count as full. The default is the device's own limit.
+    """
+    if budget is not None and not budget > 0:
+        raise ValueError(f"budget must be a positive number of bytes, got {budget}.")
+    need = compiled.memory_analysis() if compiled is not None else None
+    reports = [r for d in jax.local_devices() if (r := d.memory_stats()) and r.get("bytes_limit")]
+    if reports:
+        used = lambda r: (
+            r["bytes_in_use"] + need.temp_size_in_bytes if need else r["peak_bytes_in_use"]
+        )
+        return max(used(r) / (budget or r["bytes_limit"]) for r in reports)
+    if need is None or budget is None:
+        raise ValueError(
+            f"The {jax.default_backend()} backend reports no memory. Pass the compiled step and a "
+            "budget in bytes."
+        )
+    held = need.argument_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes
+    return (held + need.temp_size_in_bytes) / budget
+
+
+def mean(samples: Sequence[Sample], field: str) -> float | None:
+    values = [value for sample in samples if (value := getattr(sample, field)) is not None]
+    return statistics.fmean(values) if values else None
+
+
+def quality(samples: Sequence[Sample]) -> float:
+    """The share of steps that were applied, times one minus the loss's relative rise.
+
+    The rise is from the median of the window's first half to that of its second, less three
+    standard errors, over the larger of the two. A loss that is not finite counts as a skip.
+    """
+    bad = [s.skipped if s.loss is None or math.isfinite(s.loss) else 1.0 for s in samples]
+    applied = 1 - statistics.fmean(bad) if bad else 1.0
+    losses = np.array([s.loss for s in samples if s.loss is not None and math.isfinite(s.loss)])
+    if len(losses) < 6:
+        return applied
+    early, late = map(np.median, np.array_split(losses, 2))
+    # For normal noise, the median step is 0.95 deviations, and the medians differ by 2.5/sqrt(n).
+    standard_error = np.median(np.abs(np.diff(losses))) / 0.95 * 2.5 / math.sqrt(len(losses))
+    rise = (late - early - 3 * standard_error) / (max(abs(early), abs(late)) or 1.0)
+    return applied * float(1 - np.clip(rise, 0, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """An entry in a tuner's log. `sample` counts from 1."""
+
+    sample: int
+    old: Any
+    new: Any
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuner:
+    """The part that both tuners share."""
+
+    window: int
+    cool_down: int = 20
+    min_samples: int = 20
+    seen: int = 0
+    samples: tuple[Sample, ...] = dataclasses.field(default=(), repr=False)
+    changes: tuple[Change, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.cool_down < 0 or not 1 <= self.min_samples <= self.window:
+            raise ValueError(
+                f"cool_down ({self.cool_down}) must be 0 or more, and min_samples "
+                f"({self.min_samples}) from 1 to window ({self.window})."
+            )
+
+    def _require_shares(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be a share from 0 to 1, got {getattr(self, name)}.")
+
+    def _with(self, sample: Sample) -> Self:
+        # Samples in a cool-down show compilation and a settling loss scale, so they are dropped.
+        since = self.seen - (self.changes[-1].sample if self.changes else 0)
+        samples = (*self.samples, sample)[-self.window :] if since >= self.cool_down else ()
+        return dataclasses.replace(self, seen=self.seen + 1, samples=samples)
+
+    def _changed(self, field: str, new: Any, reason: str, **more: Any) -> Self:
+        changes = (*self.changes, Change(self.seen, getattr(self, field), new, reason))
+        return dataclasses.replace(self, **{field: new}, samples=(), changes=changes, **more)

@@ -1,0 +1,90 @@
+"""One report on both tuners."""
+
+import dataclasses
+
+from jmp_scale._common.report import Report, table
+from jmp_scale._common.trees import PyTree
+from jmp_scale._diagnose.layers import LayerReport, layer_report
+from jmp_scale._scaling.lookup import find_guard
+from jmp_scale._scaling.stats import stats
+from jmp_scale.tuning._batch import BatchTuner
+from jmp_scale.tuning._measure import Change, mean, quality
+from jmp_scale.tuning._precision import PrecisionTuner
+
+
+@dataclasses.dataclass(frozen=True)
+class TuningReport(Report):
+    """The means since the last change, the changes, the monitor's counts, and advice."""
+
+    dtype: str
+    batch_size: int
+    memory: float | None
+    headroom: float | None
+    throughput: float | None
+    overflow_rate: float | None
+    quality: float | None
+    changes: tuple[Change, ...]
+    layers: LayerReport | None
+    advice: tuple[str, ...]
+
+    def __str__(self) -> str:
+        means = [(name.replace("_", " "), value) for name, value in list(vars(self).items())[:7]]
+        parts = [table(("", "now"), means)]
+        if self.changes:
+            parts.append(
+                table(("sample", "from", "to", "why"), map(dataclasses.astuple, self.changes))
+            )
+        return "\n\n".join(filter(None, [*parts, str(self.layers or ""), "\n".join(self.advice)]))
+
+
+def report(
+    precision: PrecisionTuner,
+    batch: BatchTuner,
+    state: PyTree = None,
+    *,
+    max_overflow_rate: float = 0.1,
+    max_memory: float = 0.9,
+    min_quality: float = 0.5,
+    max_switches: int = 10,
+) -> TuningReport:
+    """Sums up both tuners.
+
+    Args:
+      precision: The precision tuner.
+      batch: The batch-size tuner.
+      state: The optimizer state, for the whole run's overflow rate and any per-layer counts.
+      max_overflow_rate: Advice is given above this share of skipped steps,
+      max_memory: above this mean memory use,
+      min_quality: under this quality score,
+      max_switches: and after more changes than this.
+    """
+    # Each tuner forgets only at its own changes, so the shorter window is the current one.
+    samples = min(precision.samples, batch.samples, key=len)
+    memory = mean(samples, "memory")
+    rate = (
+        mean(precision.samples, "skipped") if state is None else float(stats(state).overflow_rate)
+    )
+    score = quality(precision.samples) if precision.samples else None
+    changes = tuple(sorted(precision.changes + batch.changes, key=lambda change: change.sample))
+    advice = []
+    if (rate or 0) > max_overflow_rate:
+        advice.append(f"{rate:.0%} of steps overflow. Run explain_overflow, or scale per matmul.")
+    if (memory or 0) > max_memory:
+        advice.append(f"Memory use is {memory:.2f}. Allow smaller batches, and accumulate them.")
+    if score is not None and score < min_quality:
+        advice.append(f"Quality is {score:.2f}. Lower the learning rate, or check the data.")
+    if len(changes) > max_switches:
+        advice.append(f"There were {len(changes)} switches. Lengthen cool_down, or allow fewer.")
+    has_monitor = state is not None and find_guard(state).monitor is not None
+    return TuningReport(
+        dtype=precision.dtype,
+        batch_size=batch.size,
+        memory=memory,
+        headroom=None if memory is None else 1 - memory,
+        throughput=mean(samples, "throughput"),
+        overflow_rate=rate,
+        quality=score,
+        changes=changes,
+        layers=layer_report(state) if has_monitor else None,
+        advice=tuple(advice),
+    )
