@@ -23,8 +23,11 @@ def t5(text):
     print("\nflan-t5-small's encoder, cast wholly to float16")
     print(jms.explain_overflow(loss, params, ids))
     report = jms.audit_function(loss, params, ids)
-    rows = [(r.name, r.kind, r.largest) for r in report.ranges if r.name in report.at_risk()]
-    show("At risk, by the audit", ("layer", "kind", "largest"), rows)
+    risky = report.at_risk()
+    rows = [
+        (r.name, r.largest) for r in report.ranges if r.name in risky and r.kind == "activation"
+    ]
+    show("At risk, by the audit", ("layer", "largest activation"), rows)
 
 
 def measure(what, layers=40):

@@ -11,8 +11,7 @@ from typing import Any
 import jax
 from jax import ad_checkpoint
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
-from jax.interpreters import partial_eval as pe
+from jax.interpreters import ad, batching, mlir, partial_eval as pe
 
 from jmp_scale._autocast import bilinear
 from jmp_scale._autocast.lowering import Spec, compute

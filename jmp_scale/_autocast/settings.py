@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
-from jmp_scale._common.trees import as_names
+from jmp_scale._common.settings import as_names
 from jmp_scale._precision.formats import number_format
 from jmp_scale._precision.policy import Policy
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import math
 import sys
 from collections.abc import Sequence
@@ -42,11 +43,35 @@ def _add_demo(parser: argparse.ArgumentParser) -> None:
     add("--log", type=Path, metavar="FILE", help="write one JSON line for each step")
 
 
+def _add_analyze(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("logs", nargs="+", type=Path, metavar="LOG", help="CSV, TSV, JSON or TensorBoard files")
+    add("--json", action="store_true", help="print strict JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw the runs, as PNG, SVG or PDF")
+    add("--reference", type=Path, metavar="LOG", help="a float32 run to compare each run with")
+    add("--fail-on-divergence", action="store_true", help="exit with 1 if a run is diverging")
+    add = parser.add_argument_group("reading, in place of what is found").add_argument
+    add("--format", choices=("csv", "jsonl", "json", "tensorboard"))
+    add("--loss", action="append", default=[], metavar="COLUMN", help="repeat it to sum parts")
+    add("--val-loss", action="append", default=[], metavar="COLUMN")
+    add("--step", metavar="COLUMN")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ','")
+    add = parser.add_argument_group("judging").add_argument
+    add("--window", type=_count, default=20, help="fewest points in a trend (default: 20)")
+    add("--min-improvement", type=_non_negative, default=0.001, help="a share (default: 0.001)")
+    add("--min-plateau", type=_count, default=10, help="fewest points in one (default: 10)")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jmp-scale", description="Mixed precision for JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_demo(commands.add_parser("demo", help="train a small transformer beside float32"))
+    _add_analyze(commands.add_parser("analyze", help="tell from logs whether runs are healthy"))
     args = parser.parse_args(argv)
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A user's text may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Imported late, so that each command loads only what it needs.
         return importlib.import_module(f"jmp_scale._cli.{args.command}").run(args)

@@ -1,7 +1,7 @@
-"""Checks on dicts that users stored or wrote."""
+"""Checks on settings that users pass, stored or wrote."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 
@@ -26,3 +26,11 @@ def check_version(what: str, version: Any, newest: int) -> None:
             f"{what} has version {version}, but this release reads up to {newest}. Upgrade "
             "jmp_scale."
         )
+
+
+def as_names(names: str | Sequence[str], argument: str) -> tuple[str, ...]:
+    """Accepts one string or several."""
+    found = tuple(names) if isinstance(names, list | tuple | set | frozenset) else (names,)
+    if not all(isinstance(name, str) and name for name in found):
+        raise TypeError(f"{argument} must be a non-empty string or a list of them, got {names!r}.")
+    return found  # type: ignore[return-value]

@@ -48,11 +48,3 @@ def path_name(path: Sequence[Any]) -> str:
 def path_matches(pattern: str, path: str) -> bool:
     """Whether the glob `pattern` matches a run of whole `/`-separated parts of `path`."""
     return fnmatch.fnmatchcase(f"/{path}/", f"*/{pattern.strip('/')}/*")
-
-
-def as_names(names: str | Sequence[str], argument: str) -> tuple[str, ...]:
-    """Accepts one string or several."""
-    found = tuple(names) if isinstance(names, list | tuple | set | frozenset) else (names,)
-    if not all(isinstance(name, str) and name for name in found):
-        raise TypeError(f"{argument} must be a non-empty string or a list of them, got {names!r}.")
-    return found  # type: ignore[return-value]

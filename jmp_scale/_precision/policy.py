@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jmp_scale._common.trees import as_names
+from jmp_scale._common.settings import as_names
 from jmp_scale._precision.casts import cast_floating
 from jmp_scale._precision.formats import SPELLINGS, number_format, warn_if_emulated
 

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from jmp_scale import dynamics
+from jmp_scale._cli import demo
 from jmp_scale._cli.main import main
 
 
@@ -30,3 +32,24 @@ def test_a_bad_file_gets_one_line(content, cause, tmp_path, capsys):
     assert main(["demo", str(path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line and str(path) in line
+
+
+@pytest.mark.parametrize(
+    ("options", "characters", "verdict"),
+    [
+        ({"learning_rate": 1e4, "steps": 30}, 20_000, {"status": "diverging"}),
+        ({"learning_rate": 0.0, "steps": 30}, 20_000, {"status": "plateau"}),
+        ({"steps": 120}, 1000, {"overfitting": True}),
+    ],
+    ids=["diverge", "stall", "overfit"],
+)
+def test_its_own_bad_runs_are_recognised(options, characters, verdict, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "WIDTH", 48)
+    monkeypatch.setattr(demo, "LAYERS", 1)
+    records, log = [], tmp_path / "log.jsonl"
+    corpus = demo.Corpus.of(demo.read_text(None)[:characters])
+    demo.train(
+        corpus, "mixed_float16", on_step=records.append, **{"learning_rate": 0.02, **options}
+    )
+    log.write_text("".join(json.dumps(record) + "\n" for record in records))
+    assert verdict.items() <= dynamics.analyze(*dynamics.read_log(log)).to_dict().items()

@@ -11,7 +11,6 @@ from flax import nnx
 from flax.training import train_state
 
 import jmp_scale as jms
-import jmp_scale.flax
 from tests.helpers import assert_same_bits, error, normal, via_update
 
 KEY, X, Y = jax.random.PRNGKey(0), normal(32, 8), normal(32, 2)

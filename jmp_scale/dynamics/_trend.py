@@ -1,0 +1,186 @@
+"""Where the training loss is heading. Every threshold is relative, so units do not matter."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import numpy as np
+
+from jmp_scale.dynamics import _robust as robust
+from jmp_scale.dynamics._run import Series
+
+Status = Literal["converging", "converged", "plateau", "oscillating", "diverging", "unknown"]
+
+_SIGNIFICANT = 3.0  # Standard errors.
+_LEARNED = 0.25  # A flat run has converged if its loss fell by this share, and has stalled if not.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plateau:
+    """The flat stretch at the end of a run: its first step, its length, and its level."""
+
+    first_step: float
+    steps: float
+    points: int
+    level: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """Finite losses, with the landmarks that the verdicts share."""
+
+    steps: np.ndarray
+    y: np.ndarray
+    block: int  # How many points a level is the median of.
+    start: float
+    best: float
+    end: float
+    noise: float  # In the second half.
+
+    @classmethod
+    def of(cls, series: Series) -> "Curve":
+        steps, y = series.finite()
+        y = np.clip(y, -1e100, 1e100)  # So that squares stay finite.
+        block = max(len(y) // 20, 3) if len(y) >= 20 else 1
+        levels = robust.blocks(y, block)
+        noise = robust.noise(y[-max(len(y) // 2, 20) :])
+        # The first loss is the start if it stands out from the noise, as it does in a steep fall.
+        opening = float(np.median(y[:block]))
+        start = float(y[0]) if y[0] > opening + 4 * noise else opening
+        return cls(steps, y, block, start, float(levels.min()), float(levels[-1]), noise)
+
+    @property
+    def drop(self) -> float:
+        return max(self.start - self.best, 0.0)
+
+    @property
+    def unit(self) -> float:
+        """What changes are relative to: the level, unless that is close to zero."""
+        return max(abs(self.end), 0.01 * self.drop) or 1.0
+
+    @property
+    def improvement(self) -> float:
+        """The fall from start to end, as a share of the larger."""
+        return (self.start - self.end) / (max(abs(self.start), abs(self.end)) or 1.0)
+
+    def rose(self, of_best: float, of_drop: float) -> bool:
+        """Whether the end is above the best level by these shares, and beyond the noise."""
+        chance = 8 * max(self.noise, robust.noise(self.y)) / math.sqrt(self.block)
+        return self.end - self.best > max(chance, of_best * abs(self.best), of_drop * self.drop)
+
+
+def _is_periodic(y: np.ndarray, unit: float) -> bool:
+    """Whether regular swings outweigh both the noise and the progress."""
+    x = np.linspace(-1, 1, len(y))
+    y = np.clip(y, *np.percentile(y, [2, 98])) / unit
+    trend = np.polyval(np.polyfit(x, y, 2), x)
+    swings = y - trend
+    if swings.std() < max(0.005, abs(trend[0] - trend[-1]) / 8):
+        return False
+    correlation = np.fft.irfft(np.abs(np.fft.rfft(swings, 2 * len(y))) ** 2)
+    correlation = correlation[: len(y) // 2] / correlation[0]
+    least = max(0.4, 3 / math.sqrt(len(y)))
+    trough = int(np.argmin(correlation[: len(y) // 4 + 1]))
+    return bool(correlation[trough] < -least and correlation[trough:].max() > 0.8 * least)
+
+
+def _oscillates(curve: Curve, window: int) -> bool:
+    y, count = curve.y, len(curve.y)
+    size = max(abs(curve.end), 0.1 * curve.drop) or 1.0
+    return any(_is_periodic(y[-max(n, window) :], size) for n in (count // 2, count * 3 // 4))
+
+
+def _excursions(curve: Curve) -> int:
+    """How often, lately, the loss went far above its best for more than a point."""
+    y = robust.smooth(robust.blocks(curve.y, math.ceil(len(curve.y) / 400)), 3)
+    far = max(8 * curve.noise, 0.15 * abs(curve.best), 0.05 * curve.drop)
+    above = (y - np.minimum.accumulate(y))[len(y) // 3 :]
+    # An excursion ends only when the loss is most of the way back.
+    is_out = above[(above > far) | (above < far / 2)] > far
+    return int(is_out[:1].sum() + (is_out[1:] & ~is_out[:-1]).sum())
+
+
+def _recent_change(curve: Curve, window: int, least: float) -> float:
+    """The slope of the shortest recent window that shows one, or 0 if the loss is flat.
+
+    Longer windows see through more noise, but count only while the shorter ones agree with them.
+    """
+    count = len(curve.y)
+    sizes = sorted({max(count // share, window) for share in (20, 8, 4, 2)})
+    fits = [robust.slope(curve.y[-size:]) for size in sizes]
+    threshold = least * curve.unit
+    for i, (size, fit) in enumerate(zip(sizes, fits, strict=True)):
+        if any(
+            abs(fit.value - short.value) > 2.5 * (short.error + fit.error) for short in fits[:i]
+        ):
+            return 0.0
+        is_clear = abs(fit.value) > _SIGNIFICANT * fit.error
+        # A fall too slow to show within the window still counts, if it has hardly slowed.
+        is_steady = fit.value < fits[-1].value / 3 < 0 and -fit.value * count > threshold
+        if is_clear and (abs(fit.value) * size > threshold or is_steady):
+            return fit.value
+        if (abs(fit.value) + 2 * fit.error) * size < threshold and not is_steady:
+            return 0.0
+    whole = robust.slope(curve.y)
+    agrees = all(abs(whole.value - fit.value) < 2.5 * fit.error for fit in fits)
+    is_clear = abs(whole.value) > max(1.5 * _SIGNIFICANT * whole.error, threshold / count)
+    return whole.value if agrees and is_clear else 0.0
+
+
+def _find_plateau(curve: Curve, window: int, least: float) -> Plateau:
+    y, size = curve.y, int(np.clip(len(curve.y) // 50, 3, 101))
+    level = float(np.median(y[-max(len(y) // 20, window // 2, 1) :]))
+    offset = np.abs(robust.smooth(y, size) - level)
+    # In a smoothed log, the scatter is larger than the steps between points suggest.
+    noise = max(curve.noise, robust.spread(y[-max(len(y) // 20, window) :]))
+    close = max(least * curve.unit, 1.25 * noise / math.sqrt(size))
+    # It begins where the loss first comes close, after the last time that it was clearly away.
+    away = np.flatnonzero(offset[: -size or None] > max(close, 4 * noise))
+    after = away[-1] + 1 if len(away) else 0
+    first = after + int(np.argmax(offset[after:] <= close))
+    steps = float(curve.steps[-1] - curve.steps[first])
+    return Plateau(
+        float(curve.steps[first]), steps, int(len(y) - first), float(np.median(y[first:]))
+    )
+
+
+def judge(
+    curve: Curve, window: int, least: float, min_plateau: int
+) -> tuple[Status, Plateau | None]:
+    """The status of a curve whose last loss is finite."""
+    y = curve.y
+    if len(y) < 5:
+        return "unknown", None
+    has_exploded = y[-1] > curve.start + 10 * max(abs(curve.start), curve.noise)
+    if len(y) < window:
+        way = robust.direction(y) if abs(curve.improvement) > least else 0
+        if (
+            has_exploded
+            or way > 0
+            or (curve.rose(0.25, 0.25) and y[-2] > (y[-1] + 3 * curve.best) / 4)
+        ):
+            return "diverging", None
+        return ("converging" if way else "unknown"), None
+    if not has_exploded and _oscillates(curve, window):
+        return "oscillating", None
+    change, excursions = _recent_change(curve, window, least), _excursions(curve)
+    # A run that never went anywhere can wander up from its lowest point by chance.
+    has_moved = curve.drop > 0.1 * abs(curve.start) or curve.improvement < -0.05
+    is_rising = change > 0 and has_moved and curve.rose(0.05, 0.02)
+    if has_exploded or curve.rose(0.25, 0.1) or (is_rising and excursions < 2):
+        return "diverging", None
+    if excursions >= 2 and curve.rose(0.05, 0.02):
+        return "oscillating", None
+    if change < 0:
+        return "converging", None
+    plateau = _find_plateau(curve, window, least)
+    has_learned = curve.improvement > _LEARNED and curve.drop > 4 * curve.noise
+    # A clear upward slope needs no allowance for noise, unless it shows only in the last points.
+    creeps_up = change > 0 and has_moved and robust.direction(y[len(y) // 2 :]) > 0
+    if creeps_up and curve.end - curve.best > 0.05 * max(curve.unit, curve.drop):
+        return "diverging", None
+    if plateau.points < min_plateau:
+        return (
+            "oscillating" if excursions >= 2 else "converging" if has_learned else "unknown"
+        ), None
+    return ("converged" if has_learned and not curve.rose(0.05, 0.02) else "plateau"), plateau
