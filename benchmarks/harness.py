@@ -60,7 +60,7 @@ class Stepper:
         return self.compiled.memory_analysis().temp_size_in_bytes
 
 
-def interleave(contenders, rounds, warm_up=2, calls=1):
+def interleave(contenders, rounds, warm_up=1, calls=1):
     """Returns each contender's times. The order is shuffled, so that drift hits all alike."""
     rng, names = np.random.default_rng(0), list(contenders)
     times = {name: [] for name in names}

@@ -1,5 +1,7 @@
 """The whole guarded training step, beside float32 and the peers."""
 
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 import jmp
@@ -66,7 +68,7 @@ def flax_dtype(work, dtype):
     return Stepper(step, carry, work.batch)
 
 
-def compare(work, rounds=15):
+def compare(work, rounds=9):
     contenders = {"float32": float32(work)}
     for dtype in ("bfloat16", "float16"):
         contenders[f"{dtype} jmp_scale"] = ours(work, dtype)
@@ -74,6 +76,14 @@ def compare(work, rounds=15):
         contenders[f"{dtype} Flax"] = flax_dtype(work, dtype)
     contenders["float16 jmp_scale, per-matmul"] = ours(work, "float16", per_matmul_scale=True)
     contenders["float8 jmp_scale"] = ours(work, "float8")
+    if importlib.util.find_spec("torch"):
+        from benchmarks import torch_peer
+
+        for dtype in ("float32", "bfloat16", "float16"):
+            if torch_peer.is_practical(dtype):
+                contenders[f"{dtype} torch"] = torch_peer.stepper(work, dtype)
+            else:
+                print(f"torch.amp in {dtype} is left out: it has no fast kernel on this CPU.")
     times = race(f"Step: {work.title}", contenders, rounds)
     rows = []
     for dtype in ("bfloat16", "float16"):

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import jax
@@ -8,6 +7,7 @@ import optax
 import pytest
 
 import jmp_scale as jms
+from benchmarks.lowered import matmuls
 
 ROOT = Path(__file__).parents[1]
 
@@ -50,9 +50,7 @@ both_paths = pytest.mark.parametrize("apply", [jms.apply_gradients, via_update])
 
 def lowered_matmuls(fun, *args, platform="cuda"):
     """The (left, right, result) element types of each matmul in the lowered program."""
-    text = jax.jit(fun).trace(*args).lower(lowering_platforms=(platform,)).as_text()
-    lines = [line for line in text.splitlines() if re.search(r"hlo\.(dot_gen|convol)", line)]
-    return [tuple(re.findall(r"tensor<(?:\d+x)*(\w+)>", line)[-3:]) for line in lines]
+    return [tuple(t for t, _ in three) for three in matmuls(fun, *args, platform=platform)]
 
 
 def operand_types(fun, *args, platform="cuda"):
