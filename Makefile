@@ -4,7 +4,7 @@ VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench notebooks check-notebooks check-install
 
 demo: $(VENV)/.base
 	$(BIN)/jmp-scale demo $(ARGS)
@@ -16,6 +16,22 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+RUN_NOTEBOOKS := $(BIN)/jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
+	--ExecutePreprocessor.record_timing=False
+
+# Runs the notebooks at full size and stores their outputs.
+notebooks: $(VENV)/.dev
+	$(RUN_NOTEBOOKS) --inplace
+
+check-notebooks: $(VENV)/.dev
+	JMP_SCALE_SMALL=1 $(RUN_NOTEBOOKS) --output-dir $(VENV)/notebooks
+
+check-install:
+	bash .ci/check-install $(PYTHON)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -56,6 +56,10 @@ def jsonable(value: Any) -> Any:
 class Report(abc.ABC):
     """Base of the report dataclasses, which supply `__str__`."""
 
+    def __init_subclass__(cls) -> None:
+        # Set before `dataclass` adds its own, so that a prompt shows the table too.
+        cls.__repr__ = cls.__str__  # type: ignore[method-assign]
+
     @abc.abstractmethod
     def __str__(self) -> str: ...
 
@@ -70,6 +74,3 @@ class Report(abc.ABC):
     def _repr_html_(self) -> str:
         # The classes stop a notebook from typesetting a `$` in a user's text.
         return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(str(self))}</pre>'
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
