@@ -58,7 +58,7 @@ class Report(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         # Set before `dataclass` adds its own, so that a prompt shows the table too.
-        cls.__repr__ = cls.__str__  # type: ignore[method-assign]
+        cls.__repr__ = cls.__str__  # type: ignore[method-assign,assignment]
 
     @abc.abstractmethod
     def __str__(self) -> str: ...
