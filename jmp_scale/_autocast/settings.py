@@ -31,6 +31,11 @@ def _format_name(dtype: Any) -> str:
     return described.name if described.reduced else "float32"
 
 
+def check_recompute(recompute: str) -> None:
+    if recompute not in get_args(Recompute):
+        raise ValueError(f"recompute must be one of {get_args(Recompute)}, got {recompute!r}.")
+
+
 def check_margin(margin: int) -> None:
     if isinstance(margin, bool) or not isinstance(margin, int) or not 0 <= margin <= 24:
         raise ValueError(f"margin must be a whole number of bits from 0 to 24, got {margin!r}.")
@@ -44,8 +49,7 @@ def make_settings(
     recompute: str,
     keep: str | Sequence[str],
 ) -> Settings:
-    if recompute not in get_args(Recompute):
-        raise ValueError(f"recompute must be one of {get_args(Recompute)}, got {recompute!r}.")
+    check_recompute(recompute)
     if not isinstance(overrides, Mapping | None):
         raise TypeError(
             f"overrides must map paths to dtypes, as {{'head': 'float32'}}, got {overrides!r}."

@@ -128,15 +128,6 @@ class Env(dict[Any, Any]):
         self.update(zip(variables, values, strict=True))
 
 
-def replay(jaxpr: Jaxpr, args: Sequence[Any], apply: Callable[[Eqn, list[Any]], Any]) -> list[Any]:
-    """Evaluates a jaxpr, with `apply` in place of each equation."""
-    env = Env.of(jaxpr, args)
-    for eqn in opened(jaxpr).eqns:
-        with as_if(eqn):
-            env.write(eqn.outvars, apply(eqn, env.read(eqn.invars)))
-    return env.read(opened(jaxpr).outvars)
-
-
 def shard_map_like(eqn: Eqn, body: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Any]:
     """Runs `body` in place of the one in a `shard_map` equation."""
     mapped = jax.shard_map(

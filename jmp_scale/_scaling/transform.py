@@ -78,8 +78,8 @@ def apply_gradients(
 ) -> tuple[T, Any]:
     """Updates the optimizer state and the parameters in one call.
 
-    This is faster than `tx.update` and `optax.apply_updates`, as the updates never leave the
-    `cond`. A skip is exact whether `with_loss_scale` wraps the optimizer or is its first link.
+    The updates never leave the `cond`, so they need no buffer of their own, whatever the optimizer.
+    A skip is exact whether `with_loss_scale` wraps the optimizer or is its first link.
 
     Args:
       tx: The optimizer, built with `with_loss_scale`.
@@ -111,6 +111,7 @@ def apply_gradients(
     return layout.put(leaves, params), state
 
 
+# Named branches let an eager `cond` reuse its compiled program, which lambdas would not.
 def _first(a: T, b: T) -> T:
     return a
 

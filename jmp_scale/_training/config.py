@@ -3,11 +3,11 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from jmp_scale._autocast.settings import Recompute
+from jmp_scale._autocast.settings import Recompute, check_recompute
 from jmp_scale._common.settings import check_keys, check_version
 from jmp_scale._precision.formats import number_format
 from jmp_scale._precision.policy import Policy
@@ -86,8 +86,7 @@ class Config:
             )
         if not isinstance(self.loss_scale, LossScale | None):
             raise TypeError(f"loss_scale must be a loss scale or None, got {self.loss_scale!r}.")
-        if self.recompute not in get_args(Recompute):
-            raise ValueError(f"recompute must be in {get_args(Recompute)}, got {self.recompute!r}.")
+        check_recompute(self.recompute)
         if type(self.accumulation_steps) is not int or self.accumulation_steps < 1:
             raise ValueError(
                 f"accumulation_steps must be 1 or more, got {self.accumulation_steps!r}."
