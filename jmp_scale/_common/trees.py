@@ -1,4 +1,4 @@
-"""Classifying pytree leaves, and naming them by path."""
+"""Classifying and casting pytree leaves, and naming them by path."""
 
 import fnmatch
 from collections.abc import Sequence
@@ -35,6 +35,18 @@ def is_narrow(leaf: Any) -> bool:
 def widen(leaf: Any) -> Any:
     """Returns a narrow array as float32, and anything else as it is."""
     return leaf.astype(jnp.float32) if is_narrow(leaf) else leaf
+
+
+def cast_like(new: PyTree, old: PyTree) -> PyTree:
+    """Gives each array its old dtype, without a weak type, so that a step is traced once."""
+
+    def cast(x: Any, like: Any) -> Any:
+        if not (is_array(like) or isinstance(like, bool | int | float)):
+            return x
+        is_key = jnp.issubdtype(dtype := jax.typeof(like).dtype, jax.dtypes.extended)
+        return x if is_key else jax.lax.convert_element_type(x, dtype)
+
+    return jax.tree.map(cast, new, old)
 
 
 def path_name(path: Sequence[Any]) -> str:

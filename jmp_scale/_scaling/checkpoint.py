@@ -10,10 +10,9 @@ import numpy as np
 import optax
 
 from jmp_scale._common.settings import check_keys, check_version
-from jmp_scale._common.trees import PyTree, path_name
+from jmp_scale._common.trees import PyTree, cast_like, path_name
 from jmp_scale._scaling import rule
 from jmp_scale._scaling.edit import assign
-from jmp_scale._scaling.guard import cast_like
 from jmp_scale._scaling.lookup import find_guard, is_guard, replace_guard
 from jmp_scale._scaling.state import NAME_BYTES, LossScaleState, decode_name, encode_names
 

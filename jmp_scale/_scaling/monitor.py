@@ -65,7 +65,7 @@ def observe(
     if not grads:
         return monitor
     names, index = _layers(leaf_names)
-    counts = shards.stack([_underflows(g) for g in grads])
+    counts = shards.per_leaf(_underflows, grads)
     per_leaf = shards.total(jnp.stack([squares[: len(grads)].astype(jnp.float32), counts], 1))
     layer_squares, underflows = jax.ops.segment_sum(per_leaf, index, len(names)).T
     shifted = jnp.concatenate([monitor.norms[:, 1:], jnp.sqrt(layer_squares)[:, None]], 1)

@@ -1,14 +1,22 @@
 """The one pass over the gradients: their global norm, agreed between shards."""
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jmp_scale._common.trees import widen
+
 Axes = tuple[Hashable, ...]
+
+# A reduction of its own for each small leaf costs more to compile and to launch than to compute.
+# So where many have one type, they are copied side by side and reduced together.
+_SMALL = 4096
+_FEWEST, _MOST = 16, 64
 
 
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:
@@ -21,13 +29,40 @@ def _is_tracked(axis: Hashable) -> bool:
     return bool(varying_axes(lax.axis_index(axis)))
 
 
-def squared_norm(x: jax.Array) -> jax.Array:
+def _squared_norm(x: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
-        return squared_norm(x.real) + squared_norm(x.imag)
+        return _squared_norm(x.real) + _squared_norm(x.imag)
+    x = widen(x)
     if any(jax.typeof(x).sharding.spec):  # A dot over explicit shards would need an out_sharding.
         return jnp.sum(jnp.square(x))
     axes = tuple(range(x.ndim))
     return lax.dot_general(x, x, ((axes, axes), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+def _may_be_sharded(aval: Any) -> bool:
+    """Whether copying such a leaf next to another could move it between devices."""
+    mesh = aval.sharding.mesh
+    return any(aval.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def _batches(leaves: Sequence[jax.Array]) -> list[list[int]]:
+    """Divides the indices of `leaves` into those that are reduced together."""
+    alike: dict[Any, list[int]] = {}
+    for i, aval in enumerate(map(jax.typeof, leaves)):
+        stays_alone = not 0 < aval.size <= _SMALL or _may_be_sharded(aval)
+        alike.setdefault(i if stays_alone else aval, []).append(i)
+    batches = []
+    for indices in alike.values():
+        size = _MOST if len(indices) >= _FEWEST else 1
+        batches += [indices[start : start + size] for start in range(0, len(indices), size)]
+    return batches
+
+
+def _reduce_together(reduce: Callable[[jax.Array], jax.Array], leaves: Sequence[Any]) -> jax.Array:
+    if len(leaves) == 1:
+        return reduce(leaves[0])[None]
+    joined = lax.concatenate([x if x.ndim else x[None] for x in leaves], 0)
+    return jax.vmap(reduce)(joined.reshape(len(leaves), -1))
 
 
 class Shards(NamedTuple):
@@ -57,18 +92,28 @@ class Shards(NamedTuple):
         manual = jax.sharding.get_abstract_mesh().manual_axes
         return cls(named, tuple(a for a in manual if a not in named and not _is_tracked(a)))
 
-    def stack(self, sums: Sequence[jax.Array]) -> jax.Array:
-        """Stacks per-leaf sums so that `total` counts a replicated leaf once."""
+    def squared_norms(self, leaves: Sequence[jax.Array]) -> jax.Array:
+        return self.per_leaf(_squared_norm, leaves)
+
+    def per_leaf(
+        self, reduce: Callable[[jax.Array], jax.Array], leaves: Sequence[jax.Array]
+    ) -> jax.Array:
+        """Each leaf's own sum, weighted so that `total` counts a replicated leaf once."""
+        batches = _batches(leaves)
+        parts = [_reduce_together(reduce, [leaves[i] for i in batch]) for batch in batches]
+        dtype = jnp.float64 if any(part.dtype == jnp.float64 for part in parts) else jnp.float32
+        sums = jnp.concatenate([part.astype(dtype) for part in parts])
+        order = np.concatenate(batches, dtype=np.int32)
+        if np.any(np.diff(order) != 1):
+            sums = sums[np.argsort(order).astype(np.int32)]
         tracked = [axis for axis in self.named if _is_tracked(axis)]
-        dtype = jnp.float64 if any(s.dtype == jnp.float64 for s in sums) else jnp.float32
-        stacked = jnp.stack([s.astype(dtype) for s in sums])
         if not tracked:
-            return stacked
+            return sums
         copies = [
-            math.prod(lax.axis_size(a) for a in tracked if a not in varying_axes(s)) for s in sums
+            math.prod(lax.axis_size(a) for a in tracked if a not in varying_axes(x)) for x in leaves
         ]
-        missing = tuple(a for a in tracked if a not in varying_axes(stacked))
-        return lax.pcast(stacked / jnp.array(copies, dtype), missing, to="varying")
+        missing = tuple(a for a in tracked if a not in varying_axes(sums))
+        return lax.pcast(sums / jnp.array(copies, dtype), missing, to="varying")
 
     def total(self, local: jax.Array) -> jax.Array:
         """Sums over the shards in one collective. NaN or infinity on one reaches all."""

@@ -1,5 +1,6 @@
 """The optax transformation, and applying its updates."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -8,14 +9,28 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jmp_scale._common.trees import PyTree, widen
+from jmp_scale._common.trees import PyTree, cast_like, widen
 from jmp_scale._scaling.finite import all_finite, select_tree
-from jmp_scale._scaling.guard import Guard, as_axes, cast_like, checked_max_norm
+from jmp_scale._scaling.guard import Guard
 from jmp_scale._scaling.leaves import Layout
 from jmp_scale._scaling.lookup import find_guard, is_guard
 from jmp_scale._scaling.scales import DynamicLossScale, LossScale
 
 T = TypeVar("T")
+
+
+def checked_max_norm(max_norm: Any) -> Any:
+    if max_norm is None or isinstance(max_norm, jax.core.Tracer):
+        return max_norm
+    if isinstance(max_norm, str | bool) or not 0 < float(max_norm) <= math.inf:
+        raise ValueError(f"max_norm must be positive, or None for no clipping, got {max_norm!r}.")
+    return float(max_norm)
+
+
+def _as_axes(axis_name: Hashable | Sequence[Hashable] | None) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
 def with_loss_scale(
@@ -65,7 +80,7 @@ def with_loss_scale(
         inner=None if inner is None else optax.with_extra_args_support(inner),
         loss_scale=loss_scale,
         max_norm=checked_max_norm(max_norm),
-        axes=as_axes(axis_name),
+        axes=_as_axes(axis_name),
         master_weights=master_weights,
         skip_nonfinite=skip_nonfinite,
         monitor=monitor,

@@ -11,9 +11,9 @@ from jmp_scale._autocast.settings import Recompute, check_recompute
 from jmp_scale._common.settings import check_keys, check_version
 from jmp_scale._precision.formats import number_format
 from jmp_scale._precision.policy import Policy
-from jmp_scale._scaling.guard import checked_max_norm
 from jmp_scale._scaling.rule import LARGEST_SCALE
 from jmp_scale._scaling.scales import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
+from jmp_scale._scaling.transform import checked_max_norm
 
 VERSION = 1
 _PRESETS = ("float16", "bfloat16", "float8", "float32")

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jmp_scale._common.trees import cast_like
 from jmp_scale._precision.formats import number_format
-from jmp_scale._scaling.guard import cast_like
 from jmp_scale._scaling.master import master_weights
 from jmp_scale._training.step import StepState
 from jmp_scale.tuning._measure import Sample, Tuner, mean, quality

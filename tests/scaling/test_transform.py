@@ -153,6 +153,31 @@ def test_lbfgs_gets_its_extra_arguments(apply):
     np.testing.assert_allclose(x, [0, 1, 2], atol=1e-3)
 
 
+@both_paths
+@pytest.mark.parametrize("inner", [optax.adam(0.1), optax.lion(0.1)], ids=["adam", "lion"])
+def test_eager_calls_trace_the_optimizer_once(inner, apply):
+    traces = []
+
+    def update(grads, state, params, *, value):
+        traces.append(value)
+        return inner.update(grads, state, params)
+
+    tx = jms.with_loss_scale(optax.GradientTransformationExtraArgs(inner.init, update))
+    params, state = PARAMS, tx.init(PARAMS)
+    for value in (1, np.nan, 2):
+        params, state = apply(tx, GRADS, state, params, value=jnp.float32(value))
+    assert (len(traces), jms.stats(state).skipped) == (1, 1)
+
+
+@both_paths
+def test_gradients_pass_through_the_update(apply):
+    def after_one_step(rate):
+        tx = jms.with_loss_scale(optax.sgd(rate, 0.9), SCALE)
+        return apply(tx, jnp.float32(3 * 1024), tx.init(jnp.ones(())), jnp.ones(()))[0]
+
+    assert jax.grad(after_one_step)(0.1) == pytest.approx(-3)
+
+
 def test_as_a_first_link_only_apply_gradients_skips_exactly():
     tx = optax.chain(jms.with_loss_scale(loss_scale=SCALE), optax.adamw(0.1))
     params, state = jms.apply_gradients(tx, SCALE.scale(GRADS), tx.init(PARAMS), PARAMS)

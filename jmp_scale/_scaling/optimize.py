@@ -1,0 +1,89 @@
+"""What a step does with its gradients once they are known to be finite."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from jmp_scale._common.trees import PyTree, cast_like, widen
+from jmp_scale._scaling import master as masters
+from jmp_scale._scaling.leaves import Layout
+
+Leaves = list[Any]
+
+
+class Kept(NamedTuple):
+    """The part of the state that a skipped step leaves alone."""
+
+    inner_state: PyTree
+    master: PyTree
+
+
+class Optimize(NamedTuple):
+    """One call of the wrapped optimizer. It gives new parameters if `apply`, else updates."""
+
+    inner: optax.GradientTransformationExtraArgs | None
+    layout: Layout
+    grads: Leaves  # Still scaled.
+    params: Leaves | None
+    extra: dict[str, Any]
+    apply: bool
+
+    def take(self, grads: Leaves, kept: Kept) -> tuple[Leaves, Kept]:
+        """The results and the new state, from unscaled and clipped gradients."""
+        nothing: Leaves = [None] * len(grads)
+        copies = nothing if kept.master is None else self.layout.take(kept.master)
+        weights = self.params and list(map(masters.weight, self.params, copies))
+        updates, inner_state = self._run_inner(grads, kept.inner_state, weights)
+        done = list(
+            map(self._finish, range(len(grads)), grads, updates, weights or nothing, copies)
+        )
+        master = None if kept.master is None else self.layout.put([copy for _, copy in done])
+        return [result for result, _ in done], Kept(inner_state, master)
+
+    def skipped(self) -> Leaves:
+        """The results of a skipped step."""
+        if self.apply:
+            return self.params or []
+        # Adding -0.0 keeps every value's bits. Adding 0.0 would change a parameter of -0.0.
+        likes = map(self._like_update, range(len(self.grads)))
+        return [lax.full_like(x, -np.zeros((), x.dtype)) for x in likes]
+
+    def _run_inner(self, grads: Leaves, state: PyTree, weights: Any) -> tuple[Leaves, PyTree]:
+        if self.inner is None:
+            return grads, state
+        layout = self.layout
+        pairs = zip(grads, layout.overwrite, strict=True)
+        tree = layout.put([jnp.zeros_like(g) if overwrite else g for g, overwrite in pairs])
+        seen = None if weights is None else layout.put(weights)
+        # Widened gradients may meet a narrow optimizer state, which strict promotion refuses.
+        with jax.numpy_dtype_promotion("standard"):
+            updates, new_state = self.inner.update(tree, state, seen, **self.extra)
+        return layout.take(updates), cast_like(new_state, state)
+
+    def _finish(self, i: int, grad: Any, update: Any, weight: Any, copy: Any) -> tuple[Any, Any]:
+        """Returns the result for leaf `i`, and its new master copy if it has one."""
+        dtype, overwrite = self._like_update(i).dtype, self.layout.overwrite[i]
+        update = update.astype(dtype)
+        needs_target = self.apply or copy is not None or (overwrite and self.inner is not None)
+        if not (self.params and needs_target):
+            return update, None
+        param = self.params[i]
+        exact = grad if overwrite else weight.astype(dtype) + update
+        if copy is None:
+            target = exact.astype(param.dtype)
+        else:
+            copy = exact.astype(jnp.float32)
+            target = masters.round_to(copy, param.dtype)
+        return target if self.apply else masters.delta(param, target, dtype), copy
+
+    def _like_update(self, i: int) -> jax.Array:
+        """An array with the dtype, sharding and varying axes that update `i` will have."""
+        grad = self.grads[i]
+        if not self.params or self.inner is None or jax.typeof(self.params[i]) == jax.typeof(grad):
+            return widen(grad)
+        with jax.numpy_dtype_promotion("standard"):
+            return widen(grad) + widen(self.params[i])

@@ -1,0 +1,101 @@
+"""A function that is traced once, and whose parts can then be run separately."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core.primitives import cond_p
+
+from jmp_scale._common.jaxprs import Env, Eqn, Jaxpr, Var, as_if, bind, consts_of, is_var, opened
+
+
+def _is_plain_jit(eqn: Eqn) -> bool:
+    if eqn.primitive.name != "jit" or consts_of(eqn.params["jaxpr"]):
+        return False
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+def _flatten(jaxpr: Jaxpr, names: dict[Var, Any], eqns: list[Eqn], nested: bool) -> list[Any]:
+    """Adds the equations of `jaxpr` to `eqns`, renamed by `names`, and returns its outputs.
+
+    optax puts jit around some work on whole trees, which would hide that the leaves are separate.
+    """
+    rename = lambda atoms: [names.get(v, v) if is_var(v) else v for v in atoms]
+    for eqn in jaxpr.eqns:
+        inputs = rename(eqn.invars)
+        if len(eqn.outvars) > 1 and _is_plain_jit(eqn):
+            body = opened(eqn.params["jaxpr"])
+            outputs = _flatten(body, dict(zip(body.invars, inputs, strict=True)), eqns, True)
+        elif nested or inputs != eqn.invars:
+            outputs = list(map(copy.copy, eqn.outvars)) if nested else eqn.outvars
+            eqns.append(eqn.replace(invars=inputs, outvars=outputs))
+        else:
+            eqns.append(eqn)
+            continue
+        names.update(zip(eqn.outvars, outputs, strict=True))
+    return rename(jaxpr.outvars)
+
+
+class Traced:
+    """The equations of `fun(*args)`.
+
+    Attributes:
+      args: The variables of the arguments, in their structure.
+      outputs: Those of the result.
+      inputs: The value of each argument, and of whatever `fun` closes over.
+    """
+
+    def __init__(self, fun: Callable[..., Any], *args: Any) -> None:
+        self._closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+        jaxpr, (leaves, tree) = self._closed.jaxpr, jax.tree.flatten(args)
+        self.inputs, self.has_effects = Env.of(self._closed, leaves), bool(jaxpr.effects)
+        self.eqns: list[Eqn] = list(jaxpr.eqns) if self.has_effects else []
+        outputs = jaxpr.outvars if self.has_effects else _flatten(jaxpr, {}, self.eqns, False)
+        self.args = jax.tree.unflatten(tree, jaxpr.invars)
+        self.outputs = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        self._source = {v: i for i, eqn in enumerate(self.eqns) for v in eqn.outvars}
+
+    def ancestors(self, targets: Sequence[Any], known: Collection[Var] = ()) -> list[Eqn]:
+        """The equations that compute `targets` from the inputs and `known`, in order."""
+        found, pending = set(), list(targets)
+        while pending:
+            v = pending.pop()
+            i = self._source.get(v) if is_var(v) and v not in known else None
+            if i is not None and i not in found:
+                found.add(i)
+                pending.extend(self.eqns[i].invars)
+        return [self.eqns[i] for i in sorted(found)]
+
+    def replay(
+        self, eqns: Sequence[Eqn], targets: Sequence[Any], known: Mapping[Var, Any] | None = None
+    ) -> list[Any]:
+        env = Env({**(known or {}), **self.inputs})
+        for eqn in eqns:
+            with as_if(eqn):
+                env.write(eqn.outvars, bind(eqn, env.read(eqn.invars)))
+        return env.read(targets)
+
+    def cond(self, pred: jax.Array, if_true: Sequence[Any], if_false: Sequence[Any]) -> list[Any]:
+        """Computes one of two lists of variables. Effects happen only in the true branch."""
+        true = self.eqns if self.has_effects else self.ancestors(if_true), if_true
+        false = self.ancestors(if_false), if_false
+        if self.has_effects or any(
+            a.aval != b.aval for a, b in zip(if_true, if_false, strict=True)
+        ):
+            return lax.cond(pred, lambda: self.replay(*true), lambda: self.replay(*false))
+        # With nothing for lax.cond to check or reconcile, this spares tracing the branches again.
+        atoms = (*if_true, *if_false, *(v for eqn in true[0] + false[0] for v in eqn.invars))
+        read = list(dict.fromkeys(v for v in atoms if is_var(v) and v in self.inputs))
+
+        def branch(eqns: list[Eqn], outputs: Sequence[Any]) -> Jaxpr:
+            jaxpr = self._closed.jaxpr.replace(
+                constvars=[], invars=read, eqns=eqns, outvars=outputs
+            )
+            return self._closed.replace(jaxpr=jaxpr, consts=[])
+
+        branches = branch(*false), branch(*true)
+        return cond_p.bind(pred.astype(jnp.int32), *self.inputs.read(read), branches=branches)
