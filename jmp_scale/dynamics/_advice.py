@@ -15,6 +15,7 @@ _ADVICE = {
         "Run explain_overflow on a skipped step, and use per-matmul scaling or bfloat16.",
         "Few steps or none are skipped.",
     ),
+    "nonfinite": (2, "Run explain_overflow on one of those batches.", "No batch is lost."),
     "oscillation": (2, "Halve the learning rate, or lengthen the warm-up.", "The swings shrink."),
     "overfitting": (
         2,

@@ -25,6 +25,7 @@ class Analysis(Report):
       status: Converging, converged, plateau, oscillating, diverging or unknown.
       last_loss: The last training loss.
       best_loss: The lowest one.
+      nonfinite: How many of the losses are NaN or infinite.
       stability: Stable, high variance, unstable or unknown.
       spike_count: How often the loss leapt above its neighbours.
       spikes: The steps of the first hundred.
@@ -40,6 +41,7 @@ class Analysis(Report):
     status: Status
     last_loss: float | None = None
     best_loss: float | None = None
+    nonfinite: int = 0
     stability: signs.Stability = "unknown"
     spike_count: int = 0
     spikes: tuple[float, ...] = ()
@@ -128,10 +130,18 @@ def analyze(
         return Analysis(run, "unknown")
     faults, last = tuple(signs.precision_faults(run)), float(losses[-1])
     findings = {"precision": "; ".join(faults)}
-    if not np.isfinite(losses).any():
+    bad_steps = run.series["loss"].steps[~np.isfinite(losses)]
+    if len(bad_steps) == len(losses):
         advice = advise({**findings, "divergence": f"all {len(losses)} losses are not finite"})
         return Analysis(
-            run, "diverging", last, None, "unstable", precision_faults=faults, advice=advice
+            run,
+            "diverging",
+            last,
+            None,
+            len(losses),
+            "unstable",
+            precision_faults=faults,
+            advice=advice,
         )
     curve = Curve.of(run.series["loss"])
     status: Status = "diverging"
@@ -142,11 +152,15 @@ def analyze(
             curve, run.series.get("val_loss"), overfit_gap
         )
     spikes = signs.spikes(curve)
-    stability = signs.stability(curve, status, len(spikes) + len(losses) - len(curve.y))
+    stability = signs.stability(curve, status, len(spikes) + len(bad_steps))
     underfitting = tuple(signs.underfitting(run, curve, status, plateau))
     category = {"diverging": "divergence", "oscillating": "oscillation", "converged": "convergence"}
     findings[category.get(status, status)] = _trend_evidence(run, curve, plateau)
     findings["underfitting"] = "; ".join(underfitting)
+    if len(bad_steps) and math.isfinite(last):
+        findings["nonfinite"] = (
+            f"{len(bad_steps)} losses are not finite, the first at step {bad_steps[0]:g}"
+        )
     if len(spikes):
         findings["spikes"] = f"{len(spikes)} of them, the first at step {spikes[0]:g}"
     if stability == "high variance":
@@ -156,6 +170,7 @@ def analyze(
         status=status,
         last_loss=last,
         best_loss=float(curve.y.min()),
+        nonfinite=len(bad_steps),
         stability=stability,
         spike_count=len(spikes),
         spikes=tuple(spikes[:_MOST_SPIKES].tolist()),

@@ -124,8 +124,7 @@ class History:
         self._settle()
         return self._latest["step"] - self._best["step"] if self._best and self._latest else None
 
-    def to_run(self) -> Run:
-        """Returns the kept curves, as `read_log` would."""
+    def _to_run(self) -> Run:
         records, series = self.records, {}
         for name in {"loss"}.union(*records) - {"step"}:
             pairs = np.array([(r["step"], r[name]) for r in records if name in r], float)

@@ -45,15 +45,15 @@ def as_run(source: Any, name: str = "run") -> Run:
     """Accepts a `Run`, a `History`, or a sequence of losses."""
     if isinstance(source, Run):
         return source
-    if hasattr(source, "to_run"):
-        return source.to_run()
+    if hasattr(source, "_to_run"):
+        return source._to_run()
     try:
         losses = np.asarray(source, np.float64)
     except (TypeError, ValueError):
         losses = np.zeros(())
     if losses.ndim != 1:
         raise TypeError(
-            f"{name} must be one of the runs from read_log(path), a History, or a list of losses."
+            f"{name} must be one run, as read_log(path)[0], or a History or a list of losses."
         )
     series = {"loss": Series(np.arange(len(losses), dtype=float), losses)}
     return Run(name, series, len(losses), float(losses[0]) if len(losses) else None)

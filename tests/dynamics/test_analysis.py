@@ -182,3 +182,20 @@ def test_recording_does_not_wait_and_survives_donation(monkeypatch):
     assert [record["skipped"] for record in history.records] == [0, 1, 2, 3, 4]
     with pytest.raises(ValueError, match="loss must be a single number"):
         history.record(5, jnp.ones(2))
+
+
+@pytest.mark.parametrize("steps", [1, 5, 40])
+def test_a_late_explosion_does_not_track(steps):
+    reference = 0.5 + 2 * np.exp(-np.arange(2000) / 300)
+    comparison = dynamics.compare(np.r_[reference[:-steps], [1e4] * steps], reference)
+    assert (comparison.tracks, comparison.from_step) == (False, 2000 - steps)
+    spiked = dynamics.compare(np.r_[reference[:99], 2 * reference[99]], reference)
+    assert (spiked.tracks, spiked.last_step) == (True, 99)
+
+
+def test_losses_that_were_not_finite_for_a_while_are_counted():
+    losses = np.linspace(3, 1, 200)
+    losses[50:90] = np.nan
+    report = dynamics.analyze(losses)
+    assert (report.status, report.nonfinite) == ("converging", 40)
+    assert "the first at step 50" in report.advice[0].evidence

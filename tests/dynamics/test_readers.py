@@ -39,6 +39,8 @@ JSONL = lines("", '{{"step": {s}, "loss": {l}, "val_loss": {v}}}')
 HISTORY = [r for s, x, v in ROWS for r in ({"step": s, "loss": x}, {"step": s, "eval_loss": v})]
 FILES = {
     "csv": CSV,
+    "phases": lines("step,Phase,loss\n", "{s},train,{l}\n{s},valid,{v}"),
+    "a seed for each row": lines("seed,step,loss,val_loss\n", "{s},{s},{l},{v}"),
     "tsv": CSV.replace(",", "\t"),
     "semicolons": CSV.replace(",", ";").replace(".", ","),
     "thousands": CSV.replace(",", ";")
@@ -226,3 +228,22 @@ def test_real_logs():
                 expected["first_loss"],
                 expected["last_loss"],
             ]
+
+
+@pytest.mark.parametrize("column", ["seed", "anything"])
+def test_runs_that_follow_each_other(column, tmp_path):
+    rows = [f"{run},{step},{run + 1 / (step + 1)}\n" for run in (3, 7) for step in range(10)]
+    (path := tmp_path / "log.csv").write_text(f"{column},step,loss\n" + "".join(rows))
+    runs = dynamics.read_log(path)
+    if column == "seed":
+        assert [(run.name, run.first_loss) for run in runs] == [("seed 3", 4), ("seed 7", 8)]
+    else:
+        assert "separate runs" in runs[0].notes[0]
+
+
+def test_losses_that_stop_early_are_mentioned(tmp_path):
+    rows = "".join(f"{step},{1 if step < 7 else ''}\n" for step in range(10))
+    (path := tmp_path / "log.csv").write_text("step,loss\n" + rows)
+    assert "end at step 6, but 3 more rows" in dynamics.read_log(path)[0].notes[0]
+    path.write_text("step,short run - loss\n" + rows)
+    assert not dynamics.read_log(path)[0].notes

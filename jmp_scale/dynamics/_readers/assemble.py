@@ -1,18 +1,16 @@
-"""Splitting a table into runs, and putting each run's records in order."""
+"""Building runs from a table, with each run's records in order."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from jmp_scale.dynamics._readers import names
 from jmp_scale.dynamics._readers.choose import Choice, choose, same
+from jmp_scale.dynamics._readers.split import Columns, split_runs
 from jmp_scale.dynamics._readers.table import Column, LogError, Table
 from jmp_scale.dynamics._run import Run, Series
-
-MOST_RUNS = 1000
-Columns = dict[str, Column]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,45 +20,6 @@ class Request:
     loss: Sequence[str] = ()
     val_loss: Sequence[str] = ()
     step: Sequence[str] = ()
-
-
-def _only(columns: Columns, rows: np.ndarray) -> Columns:
-    masks = {name: np.isin(column.rows, rows) for name, column in columns.items()}
-    return {
-        n: Column(columns[n].rows[m], columns[n].values[m]) for n, m in masks.items() if m.any()
-    }
-
-
-def _groups(
-    columns: Columns, keys: Sequence[str], labels: list[str]
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The rows for each label in the first column that has one of these names."""
-    name = next((n for key in keys for n in columns if names.plain(n) == key), None)
-    if name is not None:
-        rows, codes = columns[name]
-        if len(found := np.unique(codes)) > MOST_RUNS:
-            raise LogError(f"the column {name!r} has over {MOST_RUNS} labels, which is the limit.")
-        yield from ((labels[int(code)], rows[codes == code]) for code in found)
-
-
-def _split(columns: Columns, labels: list[str], request: Request) -> dict[str | None, Columns]:
-    value = next((name for name in columns if names.role(name) == "value"), None)
-    if value and (tags := list(_groups(columns, names.TAGS, labels))):
-        # A long table, with one row for each step and metric.
-        values = {value: columns.pop(value)}
-        columns.update({t: c for t, rows in tags for c in _only(values, rows).values()})
-    by_label = list(_groups(columns, names.RUNS, labels))
-    if len(by_label) > 1:
-        return {label: _only(columns, rows) for label, rows in by_label}
-    runs: dict[str | None, Columns] = {}
-    for name, column in columns.items():
-        run, metric = names.split_run(name)
-        is_named = any(same(name, wanted) for wanted in (*request.loss, *request.val_loss))
-        runs.setdefault(run, {})[name if is_named else metric] = column
-    shared = runs.pop(None, {})
-    if len(runs) > MOST_RUNS:
-        raise LogError(f"it has over {MOST_RUNS} runs, which is the limit.")
-    return {run: {**own, **shared} for run, own in runs.items()} or {None: shared}
 
 
 def _steps_at(column: Column, rows: np.ndarray) -> np.ndarray | None:
@@ -133,6 +92,28 @@ def _combined(choice: Choice, parts: list[Series]) -> Series:
     return Series(parts[0].steps, total / len(parts) if choice.mean else total)
 
 
+def _repeats_note(steps: np.ndarray, kept: np.ndarray) -> str | None:
+    if not (repeated := len(steps) - len(kept)):
+        return None
+    if ((np.diff(steps) < 0) & (steps[1:] <= steps[0])).any():
+        return (
+            f"The steps start over, so {repeated} records give way to the last attempt. If these "
+            "are separate runs, tell them apart in a column named 'run'."
+        )
+    return f"The run was resumed: {repeated} records at repeated steps give way to later ones."
+
+
+def _missing_note(columns: Columns, step: str, rows: np.ndarray, steps: np.ndarray) -> str | None:
+    """pandas writes NaN as an empty cell and strict JSON as null, which hides a divergence."""
+    later = columns[step].values[columns[step].rows > rows[-1]]
+    if len(steps) < 2 or len(later) < 3 or not later[-1] - steps[-1] > 2 * np.diff(steps).max():
+        return None
+    return (
+        f"The losses end at step {steps[-1]:g}, but {len(later)} more rows follow. If their empty "
+        "losses stand for NaN, the run has diverged."
+    )
+
+
 def _run(
     name: str, columns: Columns, chosen: dict[str, Choice], table: Table, request: Request
 ) -> Run:
@@ -163,13 +144,12 @@ def _run(
         series[role] = _latest(Series(raw.steps[order], raw.values[order]))
         if role == "loss":
             points, first = len(order), float(raw.values[order[0]])
-            notes += [note] if note else []
+            notes += filter(None, [note, _repeats_note(raw.steps[order], series[role].steps)])
     if "loss" not in series:
         raise LogError(f"the parts of the loss ({chosen['loss']}) share no step.")
-    if repeated := points - len(series["loss"].steps):
-        notes.append(
-            f"The run was resumed: {repeated} records at repeated steps give way to later ones."
-        )
+    # Runs that share their rows, as in a W&B export, simply differ in length.
+    if step and not name and (note := _missing_note(columns, step, rows, series["loss"].steps)):
+        notes.append(note)
     used = {"step": step or "the row number", **{role: str(chosen[role]) for role in series}}
     return Run(name, series, points, first, table.format, used, tuple(notes))
 
@@ -180,9 +160,10 @@ def assemble(table: Table, file_name: str, request: Request) -> list[Run]:
     for wanted in (*request.loss, *request.val_loss, *request.step):
         if not any(same(wanted, n) or same(wanted, names.split_run(n)[1]) for n in known):
             raise LogError(f"it has no column {wanted!r}. It has: {listing}.")
+    parts = split_runs(table.columns(), list(table.labels), (*request.loss, *request.val_loss))
     runs = [
-        _run(name or file_name, columns, chosen, table, request)
-        for name, columns in _split(table.columns(), list(table.labels), request).items()
+        dataclasses.replace(_run(name, columns, chosen, table, request), name=name or file_name)
+        for name, columns in parts.items()
         if (chosen := choose(columns, request.loss, request.val_loss))
     ]
     if not runs:

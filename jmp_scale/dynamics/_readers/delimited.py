@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from jmp_scale.dynamics._readers import names, numbers
-from jmp_scale.dynamics._readers.table import CHUNK_ROWS, LogError, Table
+from jmp_scale.dynamics._readers.table import CHUNK_ROWS, NOT_CONSOLE, LogError, Table
 
 _DELIMITERS = {",": "CSV", "\t": "TSV", ";": "CSV with semicolons", "|": "CSV with bars"}
 _LINES_BEFORE_HEADER = 100
@@ -48,7 +48,7 @@ def _find_header(lines: list[str], is_loss: Callable[[str], bool]) -> tuple[int,
     if named is not None:
         raise LogError(
             f"line {named + 1} names a loss, but no row of numbers follows with the same delimiter "
-            "(a comma, tab, semicolon or bar)."
+            f"(a comma, tab, semicolon or bar). {NOT_CONSOLE}"
         )
     first = next((line.strip()[:200] for line in lines if line.strip()), "")
     raise LogError(

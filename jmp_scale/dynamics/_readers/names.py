@@ -22,6 +22,8 @@ STEPS = (
     *("update", "batch", "batch idx", "epoch", "epochs", "train epoch"),
 )
 RUNS = ("run", "run name", "run id")
+REPEATS = ("seed", "fold", "trial", "experiment")  # They part runs only if each has several rows.
+PHASES = ("phase", "mode", "split", "stage", "set", "subset")  # They mark rows as validation.
 TAGS = ("tag", "metric", "key", "name")  # In a long table, they say what `value` is.
 
 
@@ -55,7 +57,7 @@ def role(name: str) -> str | None:
     found, text = set(words(name)), plain(name)
     if text in STEPS:
         return "step"
-    if text in RUNS or text in TAGS:
+    if text in (*RUNS, *REPEATS, *PHASES, *TAGS):
         return "label"
     if text == "value":
         return "value"

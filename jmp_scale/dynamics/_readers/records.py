@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from jmp_scale.dynamics._readers import names, numbers
-from jmp_scale.dynamics._readers.table import CHUNK_ROWS, LogError, Table
+from jmp_scale.dynamics._readers.table import CHUNK_ROWS, NOT_CONSOLE, LogError, Table
 
 DEEPEST = 32
 _TOO_DEEP = f"it is nested over {DEEPEST} levels deep, which is the limit."
@@ -83,6 +83,11 @@ def _add_mixed(table: Table, name: str, rows: np.ndarray, values: list[Any], uni
     table.add(name, list(found), list(found.values()))
 
 
+def _invalid(line: int, cause: str) -> LogError:
+    hint = f" {NOT_CONSOLE}" * (line == 1)
+    return LogError(f"line {line} is not valid JSON: {cause}.{hint}")
+
+
 def read_lines(file: IO[str], table: Table) -> None:
     table.format = "JSON lines"
     broken, first = None, 1
@@ -99,7 +104,7 @@ def read_lines(file: IO[str], table: Table) -> None:
                 if not line.startswith("{"):
                     others += [row] * bool(line)
                 elif broken:
-                    raise LogError(f"line {broken[0]} is not valid JSON: {broken[1]}.")
+                    raise _invalid(*broken)
                 else:
                     try:
                         records.append(dict(_flat(_loads(line.rstrip(",")))))
@@ -107,13 +112,13 @@ def read_lines(file: IO[str], table: Table) -> None:
                     except json.JSONDecodeError as error:
                         broken = row, error.msg
                         if line.endswith("}") and line.count("{") == line.count("}"):
-                            raise LogError(f"line {row} is not valid JSON: {error.msg}.") from None
+                            raise _invalid(row, error.msg) from None
             rows = kept
         elif text.count("{") > len(lines):
             records = [dict(_flat(record)) for record in records]
         _add_records(table, records, rows, "line")
     if broken and not table.names:
-        raise LogError(f"line {broken[0]} is not valid JSON: {broken[1]}.")
+        raise _invalid(*broken)
     if broken:
         table.notes.append(f"The last line ({broken[0]}) is cut short, and was left out.")
     if others:

@@ -8,6 +8,7 @@ import numpy as np
 
 MOST_COLUMNS = 20_000
 CHUNK_ROWS = 2000  # Rows held as Python objects at a time. More only feed the garbage collector.
+NOT_CONSOLE = "Console output cannot be read: give a CSV, JSON or TensorBoard log."
 
 
 class LogError(ValueError):
