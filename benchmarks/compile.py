@@ -30,19 +30,20 @@ def autocast(depths=(6, 12, 24)):
     show("Compiling a transformer's gradient", ("layers", "", "s", "over float32"), rows)
 
 
-def guard(counts=(500, 5000)):
+def guard():
     rows = []
-    for count in counts:
+    for count, rounds in ((500, 5), (5000, 1)):
         params = update.leaves(count, 256)
         args = lambda tx, params=params: ((params, jax.eval_shape(tx.init, params)), params)
         programs = {
-            "clip + AdamW, unguarded": (update.plain(update.CLIPPED), args(update.CLIPPED)),
             "AdamW alone": (update.plain(update.ADAMW), args(update.ADAMW)),
             "jmp_scale apply_gradients": (update.fused, args(update.GUARDED)),
             "jmp_scale tx.update": (update.plain(update.GUARDED), args(update.GUARDED)),
         }
-        rows += [(count, *row) for row in compile_times(programs, rounds=3 if count < 1000 else 1)]
-    show("Compiling the update", ("leaves", "", "s", "over unguarded"), rows)
+        if count == 500:  # At 5,000 leaves it takes several minutes.
+            programs["clip + AdamW, unguarded"] = update.plain(update.CLIPPED), args(update.CLIPPED)
+        rows += [(count, *row, 1000 * row[1] / count) for row in compile_times(programs, rounds)]
+    show("Compiling the update", ("leaves", "", "s", "over AdamW alone", "ms a leaf"), rows)
 
 
 def main():

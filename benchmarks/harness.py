@@ -59,6 +59,13 @@ class Stepper:
     def temporary_bytes(self):
         return self.compiled.memory_analysis().temp_size_in_bytes
 
+    @property
+    def peak_bytes(self):
+        """Arguments, results and temporary memory, as XLA plans them."""
+        plan = self.compiled.memory_analysis()
+        held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+        return held + plan.temp_size_in_bytes
+
 
 def interleave(contenders, rounds, warm_up=1, calls=1):
     """Returns each contender's times. The order is shuffled, so that drift hits all alike."""
@@ -84,17 +91,19 @@ def show(title, header, rows):
 
 
 def race(title, contenders, rounds, calls=1):
-    """Prints each contender's time and XLA's temporary memory. The first is the yardstick."""
+    """Prints each contender's time and XLA's memory. The first is the yardstick."""
     times = interleave(contenders, rounds, calls=calls)
     base = next(iter(times))
+    peak = contenders[base].peak_bytes
     rows = [
         (
             name,
             1000 * float(np.median(times[name])),
             spread(times[name] / times[base]),
             run.temporary_bytes / 2**20 if isinstance(run, Stepper) else None,
+            f"{run.peak_bytes / peak:.2f}" if isinstance(run, Stepper) else None,
         )
         for name, run in contenders.items()
     ]
-    show(title, ("", "ms", f"time over {base} (quartiles)", "temporary MiB"), rows)
+    show(title, ("", "ms", f"time over {base} (quartiles)", "temporary MiB", "peak ratio"), rows)
     return times

@@ -11,7 +11,7 @@ from flax.training.dynamic_scale import DynamicScale
 
 import jmp_scale as jms
 from benchmarks import workloads
-from benchmarks.harness import Stepper, race, show, spread
+from benchmarks.harness import Stepper, interleave, race, show, spread
 from benchmarks.update import plain
 
 # A small rate keeps every contender's steps finite, so that none is timed while skipping.
@@ -68,7 +68,7 @@ def flax_dtype(work, dtype):
     return Stepper(step, carry, work.batch)
 
 
-def compare(work, rounds=9):
+def compare(work, rounds=15):
     contenders = {"float32": float32(work)}
     for dtype in ("bfloat16", "float16"):
         contenders[f"{dtype} jmp_scale"] = ours(work, dtype)
@@ -76,14 +76,13 @@ def compare(work, rounds=9):
         contenders[f"{dtype} Flax"] = flax_dtype(work, dtype)
     contenders["float16 jmp_scale, per-matmul"] = ours(work, "float16", per_matmul_scale=True)
     contenders["float8 jmp_scale"] = ours(work, "float8")
+    slow = {}
     if importlib.util.find_spec("torch"):
         from benchmarks import torch_peer
 
         for dtype in ("float32", "bfloat16", "float16"):
-            if torch_peer.is_practical(dtype):
-                contenders[f"{dtype} torch"] = torch_peer.stepper(work, dtype)
-            else:
-                print(f"torch.amp in {dtype} is left out: it has no fast kernel on this CPU.")
+            group = contenders if torch_peer.has_fast_kernels(dtype) else slow
+            group[f"{dtype} torch"] = torch_peer.stepper(work, dtype)
     times = race(f"Step: {work.title}", contenders, rounds)
     rows = []
     for dtype in ("bfloat16", "float16"):
@@ -91,6 +90,8 @@ def compare(work, rounds=9):
         rows.append((f"{dtype} jmp_scale over {peer}", times[f"{dtype} jmp_scale"] / times[peer]))
     scaled = times["float16 jmp_scale, per-matmul"] / times["float16 jmp_scale"]
     rows.append(("per-matmul over plain float16", scaled))
+    for name, once in interleave(slow, rounds=1, warm_up=0).items():
+        rows.append((f"{name} over float32, one step", once / np.median(times["float32"])))
     show("Head to head", ("", "time ratio"), [(name, spread(ratios)) for name, ratios in rows])
 
 

@@ -79,8 +79,8 @@ def stepper(work, dtype):
     return step
 
 
-def is_practical(dtype):
-    """Without instructions for a format, torch's CPU kernels are far too slow to time."""
+def has_fast_kernels(dtype):
+    """Without instructions for a format, torch's CPU kernels are too slow to time in rounds."""
     if dtype == "float32" or torch.cuda.is_available():
         return True
     return getattr(

@@ -23,7 +23,7 @@ class Workload(NamedTuple):
 
 
 def transformer(width=None, layers=None, batch=None, context=None):
-    default = (2048, 8, 16, 1024) if on_accelerator() else (1024, 2, 8, 128)
+    default = (1536, 4, 16, 512) if on_accelerator() else (1024, 2, 8, 128)
     given = (width, layers, batch, context)
     width, layers, batch, context = (g or d for g, d in zip(given, default, strict=True))
     model = Transformer(256, width, layers, max(width // 64, 1), context)
@@ -71,7 +71,7 @@ def _classifier(title, model, shape):
 
 
 def mlp():
-    width, batch = (8192, 8192) if on_accelerator() else (1024, 1024)
+    width, batch = (4096, 16384) if on_accelerator() else (1024, 1024)
     return _classifier(f"MLP, 4 layers of width {width}, batch {batch}", MLP(width), (batch, width))
 
 
