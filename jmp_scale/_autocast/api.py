@@ -27,8 +27,6 @@ source_info_util.register_exclusion(os.path.dirname(__file__))
 class Autocast(Protocol):
     """What `autocast` returns."""
 
-    original: Callable[..., Any]
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan: ...
@@ -94,8 +92,16 @@ def autocast(
     def plan(*args: Any, **kwargs: Any) -> Plan:
         return make_plan(survey(args, kwargs, named=True)[2])
 
-    vars(wrapped).update(plan=plan, original=fun)
+    vars(wrapped).update(plan=plan, _autocast=wrapped)
     return cast(Autocast, wrapped)
+
+
+def without_autocast(fun: Any) -> Callable[..., Any]:
+    """The function that `autocast` was given, if `fun` is its result, jitted or not. Else `fun`."""
+    inner: Any = getattr(fun, "__wrapped__", fun) if isinstance(fun, jax.stages.Wrapped) else fun
+    # A user's own decorator copies the attribute, and must not be taken off.
+    is_ours = getattr(inner, "_autocast", None) is inner
+    return inner.__wrapped__ if is_ours else fun
 
 
 def full_precision(fun: F) -> F:

@@ -42,7 +42,7 @@ BODY_PARAMS = {
 # Where a value comes from: the path of an argument, the result of a matmul, or neither (None).
 Origin = str | None
 ACTIVATION = "\0activation"
-_MOVES_ONLY = frozenset(
+MOVES_ONLY = frozenset(
     {"transpose", "reshape", "convert_element_type", "slice", "squeeze", "broadcast_in_dim"}
     | {"pvary", "reshard", "sharding_constraint", "split", "rev", "stop_gradient"}
 )
@@ -58,7 +58,7 @@ def origins_in(jaxpr: Jaxpr, given: Sequence[Origin]) -> dict[Var, Origin]:
         inputs = origins_of(eqn, found)
         if ACTIVATION in inputs or holds_matmul(eqn):
             found.update(dict.fromkeys(eqn.outvars, ACTIVATION))
-        elif eqn.primitive.name in _MOVES_ONLY:
+        elif eqn.primitive.name in MOVES_ONLY:
             found.update(dict.fromkeys(eqn.outvars, inputs[0]))
     return found
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jmp_scale._autocast.api import without_autocast
 from jmp_scale._autocast.staging import stage
 from jmp_scale._common.jaxprs import Jaxpr, Var, is_var, nbytes, opened, scopes
 from jmp_scale._common.report import Report, byte_size, table
@@ -53,7 +54,9 @@ def _makers(jaxpr: Jaxpr) -> dict[Var, str]:
     return found
 
 
-def _residuals(fun: Any, args: Any, kwargs: Any, argnums: Sequence[int]) -> list[tuple[str, Any]]:
+def _residuals(
+    fun: Any, args: Any, kwargs: Any, argnums: Sequence[int], has_aux: bool
+) -> list[tuple[str, Any]]:
     staged = stage(fun, args, kwargs, scoped=True)
     chosen = [
         i
@@ -65,7 +68,7 @@ def _residuals(fun: Any, args: Any, kwargs: Any, argnums: Sequence[int]) -> list
         def forward(some: dict[int, Any]) -> list[Any]:
             values = (some.get(i, x) for i, x in enumerate(inputs))
             outputs = jax.core.eval_jaxpr(staged.jaxpr.jaxpr, staged.jaxpr.consts, *values)
-            return list(filter(is_inexact, outputs))
+            return list(filter(is_inexact, outputs[: 1 if has_aux else None]))
 
         return jax.tree.leaves(jax.vjp(forward, {i: inputs[i] for i in chosen})[1])
 
@@ -86,6 +89,7 @@ def saved_bytes(
     fun: Callable[..., Any],
     *args: Any,
     argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
     baseline: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> SavedBytes:
@@ -97,6 +101,7 @@ def saved_bytes(
       fun: Any differentiable function.
       *args: Its arguments. `jax.ShapeDtypeStruct`s will do for arrays.
       argnums: Which arguments are differentiated.
+      has_aux: Whether `fun` returns `(loss, aux)`, of which only the loss is differentiated.
       baseline: The float32 function to compare with. For a result of `autocast`, the default is
         the function that it wraps.
       **kwargs: Its keyword arguments.
@@ -104,13 +109,15 @@ def saved_bytes(
     positions = as_positions(argnums, len(args))
     by_scope: collections.Counter[str] = collections.Counter()
     by_dtype: collections.Counter[str] = collections.Counter()
-    for scope, aval in _residuals(fun, args, kwargs, positions):
+    for scope, aval in _residuals(fun, args, kwargs, positions, has_aux):
         if size := nbytes(aval):
             by_scope[scope] += size
             by_dtype[str(aval.dtype)] += size
     total, full = by_scope.total(), None
-    if baseline := baseline or getattr(fun, "original", None):
-        full = sum(nbytes(aval) for _, aval in _residuals(baseline, args, kwargs, positions))
+    if (baseline := baseline or without_autocast(fun)) is not fun:
+        full = sum(
+            nbytes(aval) for _, aval in _residuals(baseline, args, kwargs, positions, has_aux)
+        )
     ratio = total / full if full else None
     return SavedBytes(
         total, dict(by_scope.most_common()), dict(by_dtype.most_common()), full, ratio

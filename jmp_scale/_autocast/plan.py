@@ -66,9 +66,11 @@ def _row(site: Site) -> PlannedMatmul:
     dtype = (
         jax.numpy.dtype(name) if name else max((a.dtype for a in avals), key=lambda d: d.itemsize)
     )
+    # A bare index beside a real name is a batch's place in its tuple, and no weight.
+    leaves = list(filter(None, site.place.leaves))
     return PlannedMatmul(
         scope="/".join(part for part in site.place.scope if part != FULL_PRECISION),
-        weight=", ".join(filter(None, site.place.leaves)),
+        weight=", ".join([name for name in leaves if not name.isdigit()] or leaves),
         shape=" x ".join(str(list(aval.shape)) for aval in avals),
         flops=_flops(eqn) * site.repeats,
         dtype=dtype.name,

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmp_scale._autocast.api import without_autocast
+from jmp_scale._autocast.decide import MOVES_ONLY
 from jmp_scale._autocast.matmul import matmul_p, operands
 from jmp_scale._common.extras import new_figure
 from jmp_scale._common.jaxprs import MATMULS
@@ -46,11 +48,11 @@ class Audit(Report):
 
     Attributes:
       ranges: One `Range` for each leaf, or for each layer and kind of value.
-      scopes: The names among them that are scopes, and so can be used in `overrides`.
+      patterns: The names among them that `autocast`'s `overrides` can match.
     """
 
     ranges: tuple[Range, ...]
-    scopes: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
 
     def suggested_scale(self, dtype: Any = "float16") -> float:
         """The largest power of two, up to 2**24, at which the gradients have a 4-fold headroom.
@@ -79,11 +81,15 @@ class Audit(Report):
         """Whether nothing is at risk, even if everything were cast."""
         return not self.at_risk(dtype)
 
-    def overrides(self, dtype: Any = "float16") -> dict[str, str]:
-        """The `overrides` that `autocast` needs. It rounds only the operands of matmuls."""
+    def _matmuls_at_risk(self, dtype: Any) -> list[str]:
         pairs = zip(self.ranges, self._risks(dtype), strict=True)
         names = (row.name for row, risk in pairs if risk and row.kind.startswith("matmul"))
-        return {glob.escape(name): "float32" for name in names if name in self.scopes}
+        return list(dict.fromkeys(names))
+
+    def overrides(self, dtype: Any = "float16") -> dict[str, str]:
+        """The `overrides` that `autocast` needs. It rounds only the operands of matmuls."""
+        names = self._matmuls_at_risk(dtype)
+        return {glob.escape(name): "float32" for name in names if name in self.patterns}
 
     def to_dict(self) -> dict[str, Any]:
         verdict = {
@@ -108,8 +114,12 @@ class Audit(Report):
             lines.append(f"Not safe if cast wholly to float16: {printable(', '.join(at_risk))}.")
         else:
             lines.append("Safe in float16.")
-        lines.append(f"Suggested loss scale: {self.suggested_scale():g}.")
-        if any(row.kind.startswith("matmul") for row in self.ranges):
+        whose = ", if these are gradients" * any(row.kind == "value" for row in self.ranges)
+        lines.append(f"Suggested loss scale{whose}: {self.suggested_scale():g}.")
+        unnamed = [name for name in self._matmuls_at_risk("float16") if name not in self.patterns]
+        if unnamed:
+            lines.append(f"Wrap in full_precision the matmuls at {printable(', '.join(unnamed))}.")
+        if self.overrides() or (not unnamed and any("matmul" in row.kind for row in self.ranges)):
             lines.append(f"Overrides that autocast needs: {printable(self.overrides() or 'none')}.")
         return "\n".join(lines)
 
@@ -149,18 +159,22 @@ def audit(tree: PyTree) -> Audit:
 
 
 class _Recorder(Observer):
-    """An observer whose tag says whether a value is a cotangent."""
+    """An observer whose tag is True for a cotangent, and a weight's path for that weight."""
 
     def __init__(self) -> None:
         self.counters: Any = collections.defaultdict(RangeCounter)
-        self.scopes: dict[str, None] = {}
+        self.patterns: dict[str, None] = {}
 
     def merge(self, tags: list[Any]) -> bool:
-        return any(tags)
+        return True in tags
+
+    def _add(self, pattern: str, where: Where, kind: str, values: list[Any]) -> None:
+        for value in filter(is_inexact, values):
+            self.patterns[pattern] = None
+            self.counters[pattern or where.line, kind].add(value, ignore_masks=True)
 
     def tag(self, where: Where, inputs: list[Tagged], outputs: list[Any]) -> list[Any]:
-        eqn, backward = where.eqn, any(x.tag for x in inputs)
-        seen = []
+        eqn, scope, backward = where.eqn, where.scope, self.merge([x.tag for x in inputs])
         if eqn.primitive is matmul_p:
             sides = operands(inputs, eqn.params["present"])
             values = operands([x.value for x in inputs], eqn.params["present"])
@@ -168,15 +182,14 @@ class _Recorder(Observer):
                 Tagged(exact_value(v), s.array.tag) for v, s in zip(values, sides, strict=True)
             ]
         if eqn.primitive is matmul_p or eqn.primitive.name in MATMULS:
-            kind = "matmul gradient" if backward else "matmul input"
-            seen += [(kind, x.value) for x in inputs if bool(x.tag) == backward]
+            # Equinox names scopes by class, so only the weight tells its layers apart.
+            weight = next((x.tag for x in reversed(inputs) if isinstance(x.tag, str)), "")
+            pattern = weight if weight and (not scope or "eqx." in scope) else scope
+            seen = [x.value for x in inputs if (x.tag is True) == backward]
+            self._add(pattern, where, "matmul gradient" if backward else "matmul input", seen)
         if eqn.primitive.name not in _NO_NEW_VALUES:
-            seen += [("gradient" if backward else "activation", x) for x in outputs]
-        for kind, value in seen:
-            if is_inexact(value):
-                self.scopes[where.scope] = None
-                self.counters[where.scope or where.line, kind].add(value, ignore_masks=True)
-        return [backward] * len(outputs)
+            self._add(scope, where, "gradient" if backward else "activation", outputs)
+        return [backward or (eqn.primitive.name in MOVES_ONLY and inputs[0].tag)] * len(outputs)
 
 
 def audit_function(
@@ -194,11 +207,13 @@ def audit_function(
       argnums: Which of them are differentiated.
       has_aux: Whether `fun` also returns auxiliary data.
     """
-    program = gradient_program(getattr(fun, "original", fun), args, argnums, has_aux)
+    program = gradient_program(without_autocast(fun), args, argnums, has_aux)
     recorder = _Recorder()
-    inputs = [Tagged(jnp.float32(1), True), *map(Tagged, program.inputs)]
+    weights = {i: program.names[i].partition("/")[2] for i in program.differentiated}
+    inputs = [Tagged(x, weights.get(i) or None) for i, x in enumerate(program.inputs)]
+    inputs.insert(0, Tagged(jnp.float32(1), True))
     Interpreter(recorder, in_float32=True).run(program.both, inputs)
     order = {name: i for i, name in enumerate(dict.fromkeys(name for name, _ in recorder.counters))}
     keys = sorted(recorder.counters, key=lambda key: (order[key[0]], key[1]))
     rows = tuple(recorder.counters[key].result(*key) for key in keys)
-    return Audit(rows, tuple(filter(None, recorder.scopes)))
+    return Audit(rows, tuple(filter(None, recorder.patterns)))

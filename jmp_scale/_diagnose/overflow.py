@@ -17,14 +17,15 @@ from jmp_scale._diagnose.blame import Blame, Tracker, bad_values, describe, of_a
 from jmp_scale._diagnose.interpreter import Interpreter, Observer, Tagged, Where
 from jmp_scale._diagnose.program import Program, gradient_program, maker
 from jmp_scale._scaling.finite import all_finite
-from jmp_scale._scaling.lookup import current_scale
+from jmp_scale._scaling.lookup import current_scale, find_guard, instances
+from jmp_scale._scaling.state import LossScaleState
 
 Cause = Literal["loss_scale", "precision", "input", "float32"]
 
 
 @dataclasses.dataclass(frozen=True)
 class OverflowReport(Report):
-    """Where a non-finite value was born. For a healthy function only the first two fields are set.
+    """Where a non-finite value was born. If `finite`, the fields on the fault are empty.
 
     Attributes:
       finite: Whether the loss and the gradients are fine.
@@ -54,7 +55,8 @@ class OverflowReport(Report):
 
     def __str__(self) -> str:
         if self.finite:
-            return f"All clear: the loss and its gradients are finite at scale {self.loss_scale:g}."
+            text = f"All clear: the loss and its gradients are finite at scale {self.loss_scale:g}."
+            return f"{text} {self.remedy}" if self.remedy else text
         rows = [
             ("at", self.location),
             ("scope", self.scope),
@@ -100,6 +102,8 @@ def _remedy(program: Program, blame: Blame, phase: str, scale: float) -> tuple[C
             "An infinite mask or constant became NaN, as when a whole row is masked; it would in "
             "float32 too. Use jnp.finfo(x.dtype).min, and note that -1e9 is -inf in float16."
         )
+    if blame.where and blame.where.eqns and blame.where.eqn.primitive.name == "gather":
+        return "float32", "An index, such as a label of -100, is out of range, and reads as NaN."
     args = list(map(Tagged, [jnp.float32(1), *program.inputs]))
     outputs = Interpreter(Observer(), in_float32=True).run(program.both, args)
     if any(bad_values(x.value) for x in outputs):
@@ -113,12 +117,12 @@ def _remedy(program: Program, blame: Blame, phase: str, scale: float) -> tuple[C
     )
 
 
-def _too_large(program: Program, grads: list[Tagged], scale: float) -> OverflowReport:
+def _too_large(program: Program, grads: list[Tagged], scale: float) -> OverflowReport | None:
     """Gradients can be finite and still have the step skipped, if their squared norm is not."""
     norms = [float(np.linalg.norm(np.abs(np.asarray(x.value)).astype(np.float64))) for x in grads]
     limit = math.sqrt(jnp.finfo(jnp.result_type(jnp.float32, *(x.value for x in grads))).max)
     if math.hypot(*norms) <= limit * min(scale, 1):
-        return OverflowReport(True, scale)
+        return None
     i = int(np.argmax(norms))
     eqn = maker(program.both, program.both.jaxpr.outvars[1 + i])
     where, is_scale = Where((eqn,) if eqn else ()), math.hypot(*norms) / scale <= limit
@@ -130,6 +134,19 @@ def _too_large(program: Program, grads: list[Tagged], scale: float) -> OverflowR
         cause="loss_scale" if is_scale else "float32",
         remedy=f"The gradient of {name} is finite, but its square is not. {advice}",
     )
+
+
+def _all_clear(state: PyTree, scale: float) -> OverflowReport:
+    """After a skip the state has already backed off, and may no longer show the overflow."""
+    if instances(state, LossScaleState):
+        tally = find_guard(state).tally
+        if (before := float(np.ravel(tally.previous_scale)[0])) > scale:
+            remedy = (
+                f"But the last step was skipped at scale {before:g}. To see why, pass "
+                f"state=jmp_scale.StaticLossScale({before!r})."
+            )
+            return OverflowReport(True, scale, remedy=remedy)
+    return OverflowReport(True, scale)
 
 
 def explain_overflow(
@@ -157,7 +174,7 @@ def explain_overflow(
     (loss, *grads), tracker = _track(program.both, [Tagged(jnp.float32(scale)), *inputs])
     failed = [loss] if bad_values(loss.value) else [x for x in grads if bad_values(x.value)]
     if not failed:
-        return _too_large(program, grads, scale)
+        return _too_large(program, grads, scale) or _all_clear(state, scale)
     blame = tracker.merge([x.tag for x in failed]) or Blame(0, 0, None, result="a constant")
     # Factors of the derivative are computed early, so their place in the program does not tell.
     is_forward = failed[0] is loss or blame.argument is not None

@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_scale._autocast.api import autocast
+from jmp_scale._autocast.api import autocast, without_autocast
+from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._autocast.memory import saved_bytes
+from jmp_scale._autocast.staging import stage
+from jmp_scale._common.jaxprs import all_eqns
 from jmp_scale._common.report import Report, byte_size, table
 from jmp_scale._common.trees import widen
 from jmp_scale._diagnose.program import gradient_program, loss_only
@@ -20,6 +23,7 @@ from jmp_scale._precision.policy import Policy, as_policy
 from jmp_scale._scaling.finite import all_finite
 
 _WORTHWHILE = 0.95  # A ratio to float32 that is more than timing noise.
+_SHORTEST = 0.002  # Seconds. A shorter step mostly measures the dispatch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Profile(Report):
                 *(p.policy, f"{p.loss_scale:g}", f"{1000 * p.step_seconds:.3g} ms"),
                 *(f"{p.compile_seconds:.2f} s", byte_size(p.saved_bytes)),
                 None if p.xla_temporary_bytes is None else byte_size(p.xla_temporary_bytes),
-                f"{p.gradient_error:.2%}",
+                f"{p.gradient_error:.2%}" if math.isfinite(p.gradient_error) else "not finite",
             )
             for p in self.policies
         ]
@@ -81,8 +85,12 @@ class _Compiled:
 
 def _recommend(rows: Sequence[PolicyProfile], tolerance: float) -> tuple[str, str]:
     full, *others = rows
+    if not others:
+        return full.policy, "no other policy changes a matmul"
     if not (accurate := [row for row in others if row.gradient_error <= tolerance]):
         return full.policy, f"no other policy's gradient is within {tolerance:.0%} of it"
+    if full.step_seconds < _SHORTEST:
+        return full.policy, "the step is too short to time; try a batch of the real size"
     fastest = min(accurate, key=lambda row: row.step_seconds)
     if fastest.step_seconds < _WORTHWHILE * full.step_seconds:
         speed = full.step_seconds / fastest.step_seconds
@@ -116,7 +124,9 @@ def profile(
     """
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}.")
-    loss = loss_only(getattr(fun, "original", fun), has_aux)
+    loss = loss_only(without_autocast(fun), has_aux)
+    if any(eqn.primitive is matmul_p for eqn in all_eqns(stage(loss, args, {}).jaxpr)):
+        raise ValueError("fun calls autocast, which would overrule each policy. Pass it without.")
     policies = [policies] if isinstance(policies, str | Policy) else policies
     named = {str(policy): as_policy(policy) for policy in ("float32", *policies)}
     funs = {name: autocast(loss, policy) for name, policy in named.items()}
@@ -149,4 +159,9 @@ def profile(
         )
         for name, run in runs.items()
     )
-    return Profile(jax.devices()[0].device_kind, rows, *_recommend(rows, tolerance))
+    # A policy none of whose matmuls take its format is only another one under a wrong name.
+    dtypes = {name: {m.dtype for m in funs[name].plan(*args).matmuls} for name in named}
+    real = [
+        r for r in rows[1:] if jnp.dtype(named[r.policy].compute_dtype).name in dtypes[r.policy]
+    ]
+    return Profile(jax.devices()[0].device_kind, rows, *_recommend([rows[0], *real], tolerance))

@@ -127,6 +127,8 @@ def round_trip(tree: T, dtype: Any, *, saturate: bool = False) -> T:
     target = number_format(dtype).dtype
 
     def there_and_back(x: Any) -> Any:
+        if type(x) is float:
+            return float(there_and_back(np.float64(x)))
         if is_inexact(x) and np.iscomplexobj(x):
             x = jax.numpy.asarray(x)
             return jax.lax.complex(there_and_back(x.real), there_and_back(x.imag))

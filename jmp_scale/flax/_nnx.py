@@ -47,10 +47,10 @@ class Optimizer(nnx.Optimizer):
         # Copies, as a step that donates the model and the optimizer must not get one buffer twice.
         return [jnp.copy(x) for x in jax.tree.leaves(self._arrays(model, self.roll_back))]
 
-    def value_and_grad(
+    def value_and_scaled_grad(
         self, fun: Callable[..., Any], *, has_aux: bool = False
     ) -> Callable[..., Any]:
-        """`value_and_scaled_grad` for `fun(model, ...)`, with respect to `wrt`.
+        """`jmp_scale.value_and_scaled_grad` for `fun(model, ...)`, with respect to `wrt`.
 
         It also notes the model's statistics as they are now. Without it, a skipped step goes back
         to those from the last `update`, and so would undo statistics that were loaded since.

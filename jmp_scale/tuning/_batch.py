@@ -20,7 +20,7 @@ class BatchTuner(Tuner):
       devices: A number that divides every size. The default is the device count.
       sizes: The sizes to choose from. The default is `devices` times 1, 2, 3, 4, 6, 8, 12 and so
         on. Each size costs one compilation.
-      step: The least relative change.
+      min_change: The least relative change.
       max_memory: Shrink when mean memory use passes this, and grow only if it would not.
       min_throughput: A larger size must keep this share of the best throughput so far.
       best_throughput: That best, among the sizes that were grown from.
@@ -36,7 +36,7 @@ class BatchTuner(Tuner):
     max_size: int = 128
     devices: int = dataclasses.field(default_factory=jax.device_count)
     sizes: Sequence[int] = ()
-    step: float = 0.1
+    min_change: float = 0.1
     max_memory: float = 0.85
     min_throughput: float = 0.9
     best_throughput: float = 0.0
@@ -45,11 +45,15 @@ class BatchTuner(Tuner):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_shares("step", "max_memory", "min_throughput")
-        if self.devices < 1 or not 1 <= self.min_size <= self.size <= self.max_size:
+        self._require_shares("min_change", "max_memory", "min_throughput")
+        if self.devices < 1 or self.min_size < 1:
+            raise ValueError(
+                f"devices ({self.devices}) and min_size ({self.min_size}) must be at least 1."
+            )
+        if not self.min_size <= self.size <= self.max_size:
             raise ValueError(
                 f"size ({self.size}) must be from min_size ({self.min_size}) to max_size "
-                f"({self.max_size}), and they and devices ({self.devices}) at least 1."
+                f"({self.max_size}). Set those too."
             )
         fits = lambda n: self.min_size <= n <= self.max_size and n % self.devices == 0
         ladder = (self.devices * m << k for m in (1, 3) for k in range(self.max_size.bit_length()))
@@ -71,7 +75,7 @@ def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:
     memory, throughput = mean(tuner.samples, "memory"), mean(tuner.samples, "throughput")
     if memory is not None and memory > tuner.max_memory:
         smaller = max(
-            (n for n in sizes if n < size and n <= size * (1 - tuner.step)), default=sizes[0]
+            (n for n in sizes if n < size and n <= size * (1 - tuner.min_change)), default=sizes[0]
         )
         reason = f"memory use {memory:.2f} is over {tuner.max_memory}"
         return (
@@ -85,7 +89,9 @@ def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:
         reason = f"throughput fell to {throughput / tuner.best_throughput:.2f} of its best"
         back = tuner.changes[-1].old
         return tuner._changed("size", back, reason, too_slow=size, best_throughput=0.0)
-    larger = min((n for n in sizes if n > size and n >= size * (1 + tuner.step)), default=sizes[-1])
+    larger = min(
+        (n for n in sizes if n > size and n >= size * (1 + tuner.min_change)), default=sizes[-1]
+    )
     # Taking all memory to grow with the batch errs on the safe side, so the size does not swing.
     if size < larger < tuner.too_slow and memory * larger / size <= tuner.max_memory:
         reason = f"memory use {memory:.2f} leaves room, and throughput holds"

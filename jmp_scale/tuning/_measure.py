@@ -30,8 +30,8 @@ class Sample:
         vars(self).update({k: float(v) for k, v in vars(self).items() if v is not None})
         for name, most in (("memory", 100), ("throughput", math.inf), ("skipped", 1)):
             if not 0 <= (getattr(self, name) or 0) <= most:
-                unit = "a rate" if name == "throughput" else "a share, and not a count"
-                raise ValueError(f"{name} must be {unit}, 0 or more, got {getattr(self, name)}.")
+                unit = "a rate, 0 or more" if most == math.inf else "a share, such as 0.5"
+                raise ValueError(f"{name} must be {unit}, got {getattr(self, name)}.")
 
 
 def memory_use(compiled: Any = None, budget: float | None = None) -> float:

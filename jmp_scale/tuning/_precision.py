@@ -15,6 +15,10 @@ from jmp_scale.tuning._measure import Sample, Tuner, mean, quality
 _NARROW_TO_WIDE = ("float8_e4m3fn", "float16", "bfloat16", "float32")
 
 
+def _name(dtype: Any) -> str:
+    return number_format(dtype.removeprefix("mixed_") if isinstance(dtype, str) else dtype).name
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrecisionTuner(Tuner):
     """The settings and state of `tune_precision`.
@@ -43,7 +47,7 @@ class PrecisionTuner(Tuner):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_shares("max_memory", "min_quality")
-        dtype, names = number_format(self.dtype).name, {number_format(d).name for d in self.allowed}
+        dtype, names = _name(self.dtype), set(map(_name, self.allowed))
         if dtype not in names or not names <= set(_NARROW_TO_WIDE):
             raise ValueError(f"allowed must hold dtype ({dtype}), and be among {_NARROW_TO_WIDE}.")
         if not 1 <= self.max_skipping <= self.window:

@@ -16,8 +16,8 @@ from jmp_scale.tuning._precision import PrecisionTuner
 class TuningReport(Report):
     """The means since the last change, the changes, the monitor's counts, and advice."""
 
-    dtype: str
-    batch_size: int
+    dtype: str | None
+    batch_size: int | None
     memory: float | None
     headroom: float | None
     throughput: float | None
@@ -38,8 +38,8 @@ class TuningReport(Report):
 
 
 def report(
-    precision: PrecisionTuner,
-    batch: BatchTuner,
+    precision: PrecisionTuner | None = None,
+    batch: BatchTuner | None = None,
     state: PyTree = None,
     *,
     max_overflow_rate: float = 0.1,
@@ -47,7 +47,7 @@ def report(
     min_quality: float = 0.5,
     max_switches: int = 10,
 ) -> TuningReport:
-    """Sums up both tuners.
+    """Sums up either tuner, or both.
 
     Args:
       precision: The precision tuner.
@@ -58,14 +58,14 @@ def report(
       min_quality: under this quality score,
       max_switches: and after more changes than this.
     """
+    if not (tuners := [tuner for tuner in (precision, batch) if tuner is not None]):
+        raise TypeError("Pass a tuner: report(precision=...), report(batch=...), or both.")
     # Each tuner forgets only at its own changes, so the shorter window is the current one.
-    samples = min(precision.samples, batch.samples, key=len)
-    memory = mean(samples, "memory")
-    rate = (
-        mean(precision.samples, "skipped") if state is None else float(stats(state).overflow_rate)
-    )
-    score = quality(precision.samples) if precision.samples else None
-    changes = tuple(sorted(precision.changes + batch.changes, key=lambda change: change.sample))
+    samples = min((tuner.samples for tuner in tuners), key=len)
+    memory, recent = mean(samples, "memory"), tuners[0].samples
+    rate = mean(recent, "skipped") if state is None else float(stats(state).overflow_rate)
+    score = quality(recent) if recent else None
+    changes = tuple(sorted((c for t in tuners for c in t.changes), key=lambda c: c.sample))
     advice = []
     if (rate or 0) > max_overflow_rate:
         advice.append(f"{rate:.0%} of steps overflow. Run explain_overflow, or scale per matmul.")
@@ -77,8 +77,8 @@ def report(
         advice.append(f"There were {len(changes)} switches. Lengthen cool_down, or allow fewer.")
     has_monitor = state is not None and find_guard(state).monitor is not None
     return TuningReport(
-        dtype=precision.dtype,
-        batch_size=batch.size,
+        dtype=precision.dtype if precision else None,
+        batch_size=batch.size if batch else None,
         memory=memory,
         headroom=None if memory is None else 1 - memory,
         throughput=mean(samples, "throughput"),

@@ -1,5 +1,7 @@
+import functools
 import json
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,3 +129,46 @@ def test_profile():
         loss, PARAMS["calm"], X, has_aux=True, policies="mixed_float16", tolerance=0
     )
     assert strict.recommended == "float32"
+
+
+def test_only_autocast_itself_is_taken_off():
+    mixed = jms.autocast(lambda w: jnp.sum(jnp.tanh(w @ w)), "mixed_bfloat16")
+    doubled, w = functools.wraps(mixed)(lambda w: 2 * mixed(w)), normal(8, 8)
+    assert jms.saved_bytes(jax.jit(mixed), w).float32_total > 0
+    assert jms.saved_bytes(doubled, w).float32_total is None
+    with pytest.raises(ValueError, match="calls autocast"):
+        jms.profile(doubled, w)
+
+
+def test_matmuls_without_a_scope_are_named_by_their_weight():
+    mlp = eqx.nn.MLP(4, 4, 4, 2, key=jax.random.key(0))
+    mlp = eqx.tree_at(lambda m: m.layers[2].weight, mlp, jnp.full((4, 4), 1e5))
+    cases = {
+        "layers/2/weight": (lambda m, x: 1e-5 * jax.vmap(m)(x).mean(), mlp),
+        "b": (
+            lambda p, x: 1e-5 * (x @ p["a"] @ p["b"].T).mean(),
+            {"a": jnp.eye(4), "b": mlp.layers[2].weight},
+        ),
+    }
+    for name, (loss, params) in cases.items():
+        overrides = jms.audit_function(loss, params, x := normal(8, 4)).overrides()
+        assert overrides == {name: "float32"}
+        mixed = jms.autocast(loss, "mixed_float16", overrides=overrides)
+        assert error(mixed(params, x), loss(params, x)) < 0.01
+    nameless = str(jms.audit_function(lambda w: (w @ w).sum(), jnp.full((4, 4), 1e5)))
+    assert "Wrap in full_precision" in nameless and "none" not in nameless
+
+
+def test_a_policy_that_changes_no_matmul_is_not_recommended():
+    report = jms.profile(lambda w: (w @ w).sum(), normal(4, 4), policies="mixed_float8", repeats=1)
+    assert (report.recommended, report.reason) == ("float32", "no other policy changes a matmul")
+
+
+def test_python_floats_are_rounded_too():
+    assert jms.round_trip([1e6, 1 + 2**-12], "float16") == [np.inf, 1]
+
+
+def test_aux_keeps_no_bytes():
+    fun, w = lambda w: (jnp.sin(w).sum(), jnp.exp(w)), normal(8)
+    assert jms.saved_bytes(fun, w, has_aux=True).total == 32
+    assert jms.saved_bytes(fun, w).total == 64

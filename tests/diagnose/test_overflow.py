@@ -6,6 +6,7 @@ import json
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 from jax import lax
@@ -236,3 +237,15 @@ def test_misuse():
         jms.explain_overflow(lambda w: (w.sum(), w), W)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda w: jms.explain_overflow(jnp.sum, w))(W)
+
+
+def test_the_state_from_after_a_skip_points_at_the_scale_that_failed():
+    loss, tx = jms.autocast(lambda w: (X @ w).sum(), "mixed_float16"), jms.with_loss_scale()
+    _, state = tx.update(jms.value_and_scaled_grad(loss, tx.init(W))(W)[1], tx.init(W))
+    assert "StaticLossScale(65536.0)" in str(jms.explain_overflow(loss, W, state=state))
+    assert not jms.explain_overflow(loss, W, state=jms.StaticLossScale(65536.0)).finite
+
+
+def test_a_label_out_of_range():
+    loss = lambda w, y: optax.softmax_cross_entropy_with_integer_labels(X @ w, y).mean()
+    assert "out of range" in jms.explain_overflow(loss, W, jnp.array([0, 1, -100, 2])).remedy

@@ -141,7 +141,7 @@ def test_nnx_statistics_loaded_late_survive_a_skip():
     net = Net()
     optimizer = jms.flax.Optimizer(net, TX, wrt=nnx.All(nnx.Param, nnx.PathContains("last")))
     net.norm.mean[...] = jnp.full(8, 7.0)
-    _, grads = optimizer.value_and_grad(half(nnx_loss))(net, ONE_HOT_PIXEL)
+    _, grads = optimizer.value_and_scaled_grad(half(nnx_loss))(net, ONE_HOT_PIXEL)
     optimizer.update(net, grads)
     assert list(grads) == ["last"]
     assert net.norm.mean[...].tolist() == [7] * 8

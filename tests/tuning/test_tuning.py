@@ -150,3 +150,10 @@ def test_a_run_under_a_memory_budget():
     assert report.changes[-1].sample < 50 and not report.advice
     assert (np.diff(np.reshape(losses, (5, 30)).mean(1)) < 0).all()
     assert len(json.loads(report.to_json())["layers"]["layers"]) == 6
+
+
+def test_a_report_on_one_tuner():
+    tuner = tuning.tune_batch_size(BatchTuner(cool_down=0), Sample(memory=0.95))
+    report = tuning.report(batch=tuner)
+    assert (report.dtype, report.batch_size, report.memory) == (None, 32, 0.95)
+    assert tuning.report(PrecisionTuner(dtype="mixed_float16")).dtype == "float16"
