@@ -105,6 +105,7 @@ def as_policy(policy: Policy | str) -> Policy:
         return get_policy(policy)
     if not isinstance(policy, Policy):
         raise TypeError(
-            f"policy must be a Policy or its name, such as 'mixed_float16', got {policy!r}."
+            "policy must be a jmp_scale.Policy or its name, such as 'mixed_float16', got a "
+            f"{type(policy).__module__}.{type(policy).__name__}."
         )
     return policy

@@ -13,7 +13,7 @@ from jmp_scale._common.settings import check_keys, check_version
 from jmp_scale._common.trees import PyTree, cast_like, path_name
 from jmp_scale._scaling import rule
 from jmp_scale._scaling.edit import assign
-from jmp_scale._scaling.lookup import find_guard, is_guard, replace_guard
+from jmp_scale._scaling.lookup import find_guard, is_guard, replace_guard, unbox
 from jmp_scale._scaling.state import NAME_BYTES, LossScaleState, decode_name, encode_names
 
 T = TypeVar("T")
@@ -111,7 +111,8 @@ def wrap_state(tx: optax.GradientTransformation, inner_state: PyTree, params: Py
       inner_state: The state of `optimizer`. Narrow moments are widened if there are master weights.
       params: The parameters that go with it.
     """
-    state: Any = tx.init(params)
+    inner_state = unbox(inner_state)
+    state: Any = tx.init(unbox(params))
     if not is_guard(state):
         raise TypeError("tx must be with_loss_scale(optimizer), with nothing around it.")
     fresh = state.inner_state

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jmp_scale._scaling import rule
 from jmp_scale._scaling.lookup import find_guard, replace_guard
 from jmp_scale._scaling.monitor import cleared
+from jmp_scale._scaling.scales import LossScale, to_scale_state
 from jmp_scale._scaling.state import LossScaleState, new_tally, no_fault
 
 T = TypeVar("T")
@@ -28,18 +29,20 @@ def set_loss_scale(
 
     Args:
       state: An optimizer state from `with_loss_scale`.
-      loss_scale: The new scale, or None to keep it.
+      loss_scale: A number for the new scale, or None to keep it. A loss scale, such as
+        `DynamicLossScale()`, replaces the rule and the bounds too.
       min_loss_scale: The new floor, or None to keep it.
       max_loss_scale: The new ceiling, or None to keep it.
     """
+    new_rule = to_scale_state(loss_scale) if isinstance(loss_scale, LossScale) else None
     given = {
-        "loss_scale": loss_scale,
+        "loss_scale": loss_scale if new_rule is None else None,
         "min_loss_scale": min_loss_scale,
         "max_loss_scale": max_loss_scale,
     }
 
     def change(guard: LossScaleState) -> LossScaleState:
-        old = guard.scale
+        old = guard.scale if new_rule is None else assign(guard.scale, new_rule)
         values = {k: getattr(old, k) if v is None else v for k, v in given.items()}
         rule.validate(**values)
         new = assign(old, old._replace(**values))

@@ -81,8 +81,11 @@ class Guard:
         if not isinstance(state, LossScaleState):
             raise TypeError(
                 f"state must come from this transformation's init, got {type(state).__name__}. "
-                "Convert a plain optimizer's state with jmp_scale.wrap_state."
+                "The order is (grads, state, params). Convert a plain optimizer's state with "
+                "jmp_scale.wrap_state."
             )
+        if isinstance(params, optax.LookaheadParams) and type(grads) is not type(params):
+            grads = optax.LookaheadParams(grads, optax.tree.zeros_like(grads))
         layout = Layout.of(grads)
         overwrites = self.inner is not None and any(layout.overwrite)
         if params is None and (apply or overwrites or state.master is not None):
@@ -93,6 +96,12 @@ class Guard:
         # Outside jit, a bare lax.cond would be compiled again on every call.
         step = self._jitted if all(map(is_array, jax.tree.leaves(extra))) else self._step
         leaves, held = layout.take(grads), None if params is None else layout.take(params)
+        for name, grad, param in zip(layout.names, leaves, held or (), strict=False):
+            if jnp.shape(grad) != jnp.shape(param):
+                raise ValueError(
+                    f"The gradient {name!r} has shape {jnp.shape(grad)}, but its parameter has "
+                    f"{jnp.shape(param)}. Average per-example or per-device gradients first."
+                )
         out, state = step(leaves, state, held, extra, layout=layout, apply=apply, echo=echo)
         return layout.put(out, params if apply else grads), state
 
@@ -114,8 +123,8 @@ class Guard:
         grads = [jnp.asarray(g) for g in grads]
         params = None if params is None else [jnp.asarray(p) for p in params]
         inverse = 1 / state.scale.loss_scale
-        shards = Shards.around(self.axes, grads, layout.names)
         checked, names = _to_check(grads, layout, extra)
+        shards = Shards.around(self.axes, checked, names)
         # Unscaling the sums, and not the gradients, leaves the pass over them a plain dot product.
         squares = times(times(shards.squared_norms(checked), inverse), inverse)
         norm = jnp.sqrt(shards.total(squares.sum()))

@@ -1,6 +1,7 @@
 """Sorting a tree's leaves by what the optimizer should do with them."""
 
 import dataclasses
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,9 +35,10 @@ class Layout:
         try:
             return self.treedef.flatten_up_to(tree)
         except ValueError as error:
+            cause = textwrap.shorten(str(error), 160)  # JAX's message spells out whole arrays.
             raise ValueError(
-                "grads, params and the parameters given to tx.init must have the same structure: "
-                f"{error}"
+                "grads, params and the parameters given to tx.init must have the same structure. "
+                f"Is grads still a (loss, grads) pair, or params a whole NNX module? {cause}"
             ) from None
 
     def take(self, tree: PyTree) -> list[Any]:

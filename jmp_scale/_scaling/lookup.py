@@ -98,7 +98,7 @@ def _find(state: PyTree) -> Any:
     if not is_guard(node):
         return node
     _check_placement(node, trail)
-    return _unbox(node)
+    return unbox(node)
 
 
 def _is_box(node: Any) -> bool:
@@ -106,7 +106,7 @@ def _is_box(node: Any) -> bool:
     return module is not None and isinstance(node, module.Variable)
 
 
-def _unbox(tree: T) -> T:
+def unbox(tree: T) -> T:
     """`nnx.Optimizer` keeps each array of the state in a Variable."""
     if nnx.loaded() is None:
         return tree

@@ -84,7 +84,7 @@ class Shards(NamedTuple):
         for name, grad in zip(names, grads, strict=True):
             if unnamed := sorted(varying_axes(grad) - set(named), key=str):
                 raise ValueError(
-                    f"The gradient {name!r} differs between the shards of axis {unnamed[0]!r}. If "
+                    f"The leaf {name!r} differs between the shards of axis {unnamed[0]!r}. If "
                     "each shard holds a part of it, name the axis: with_loss_scale(..., "
                     f"axis_name={unnamed[0]!r}). If each holds the gradient of its own data, "
                     f"average first: jax.lax.pmean(grads, {unnamed[0]!r})."

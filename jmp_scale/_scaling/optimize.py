@@ -58,6 +58,8 @@ class Optimize(NamedTuple):
         layout = self.layout
         pairs = zip(grads, layout.overwrite, strict=True)
         tree = layout.put([jnp.zeros_like(g) if overwrite else g for g, overwrite in pairs])
+        if isinstance(tree, optax.LookaheadParams):  # Only its fast parameters have gradients.
+            tree = tree.fast
         seen = None if weights is None else layout.put(weights)
         # Widened gradients may meet a narrow optimizer state, which strict promotion refuses.
         with jax.numpy_dtype_promotion("standard"):

@@ -7,6 +7,7 @@ import jax
 import optax
 
 from jmp_scale._autocast.api import autocast
+from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, widen
 from jmp_scale._scaling.gradients import value_and_scaled_grad
 from jmp_scale._scaling.master import sync_master_weights
@@ -73,12 +74,19 @@ def make_train_step(
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a Config, as Config.preset('bfloat16'), got {config!r}.")
+    if isinstance(optimizer, optax.MultiSteps):
+        raise ValueError("optimizer is an optax.MultiSteps. Use Config(accumulation_steps=k).")
     policy, tx = policy_of(config), _transformation(config, optimizer)
     mixed = autocast(
         loss_fn, policy, per_matmul_scale=config.per_matmul_scale, recompute=config.recompute
     )
 
     def init(params: PyTree, model_state: PyTree = None) -> StepState:
+        if nnx.holds_node(params):
+            raise TypeError(
+                "params is an NNX module. Pass its parameters from nnx.split and merge them in "
+                "loss_fn, or use jmp_scale.flax.Optimizer."
+            )
         stored = policy.cast_to_param(params)
         return StepState(stored, sync_master_weights(tx.init(stored), params), model_state)
 

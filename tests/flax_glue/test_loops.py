@@ -177,3 +177,11 @@ def test_a_haiku_loop():
             state, _ = jax.jit(step)(state, x)
         finals.append((state.params, [v["average"] for v in state.model_state.values()]))
     assert error(*finals) < 1e-3
+
+
+def test_a_train_state_passes_extra_arguments_on():
+    tx = jms.with_loss_scale(optax.polyak_sgd(max_learning_rate=10.0), jms.StaticLossScale(8))
+    state = jms.flax.TrainState.create(apply_fn=None, params={"w": jnp.zeros(())}, tx=tx)
+    # Polyak's rate is the loss over the squared norm: 6 / 4.
+    state = state.apply_gradients(grads={"w": jnp.float32(16)}, extra_args={"value": 6.0})
+    assert state.params["w"] == pytest.approx(-3)

@@ -80,6 +80,9 @@ def test_an_axis_that_was_not_named_is_refused():
     update = lambda g: tx.update({"w": g}, tx.init({"w": g}))[0]
     with pytest.raises(ValueError, match=r"'w' differs.*axis_name='d'.*pmean"):
         jax.shard_map(update, mesh=mesh_of(), in_specs=P("d"), out_specs=P("d"))(jnp.ones(4))
+    update = lambda value: tx.update(1.0, tx.init(1.0), value=value[0])[0]
+    with pytest.raises(ValueError, match="'value' differs"):
+        jax.shard_map(update, mesh=mesh_of(), in_specs=P("d"), out_specs=P())(jnp.ones(4))
     with pytest.raises(ValueError, match="omit axis_name"):
         jms.with_loss_scale(axis_name="d").update(1.0, tx.init(1.0))
 

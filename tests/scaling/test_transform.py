@@ -178,6 +178,35 @@ def test_gradients_pass_through_the_update(apply):
     assert jax.grad(after_one_step)(0.1) == pytest.approx(-3)
 
 
+@both_paths
+def test_lookahead(apply):
+    inner = optax.lookahead(optax.adam(0.1), 2, 0.5)
+    tx, params = jms.with_loss_scale(inner, SCALE), optax.LookaheadParams.init_synced(PARAMS)
+    state, expected = tx.init(params), (params, inner.init(params))
+    for grads in (GRADS, poisoned(np.nan), GRADS, GRADS):
+        params, state = apply(tx, jms.scale_loss(grads, state), state, params)
+    for _ in range(3):
+        expected = via_update(inner, GRADS, expected[1], expected[0])
+    assert error(params, expected[0]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("grads", "message"),
+    [({**GRADS, "a": jnp.ones((4, 3))}, r"'a' has shape \(4, 3\)"), ((1.0, GRADS), "pair")],
+)
+def test_gradients_that_do_not_fit_are_named(grads, message):
+    tx = jms.with_loss_scale(optax.adam(0.1))
+    with pytest.raises(ValueError, match=message):
+        jms.apply_gradients(tx, grads, tx.init(PARAMS), PARAMS)
+
+
+def test_a_state_without_scaling_takes_a_new_rule():
+    tx = jms.with_loss_scale(optax.sgd(1), jms.NoOpLossScale())
+    state = jms.set_loss_scale(tx.init(PARAMS), jms.DynamicLossScale(64), min_loss_scale=20)
+    scales = [(state := tx.update(poisoned(np.inf), state)[1]).scale.loss_scale for _ in range(2)]
+    assert [*scales, jms.stats(jms.reset_loss_scale(state)).loss_scale] == [32, 20, 64]
+
+
 def test_as_a_first_link_only_apply_gradients_skips_exactly():
     tx = optax.chain(jms.with_loss_scale(loss_scale=SCALE), optax.adamw(0.1))
     params, state = jms.apply_gradients(tx, SCALE.scale(GRADS), tx.init(PARAMS), PARAMS)

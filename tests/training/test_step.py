@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jmp_scale as jms
 from tests.helpers import error, normal, operand_types, via_update
@@ -109,3 +110,12 @@ def test_no_bad_value_gets_in_over_100_000_steps():
     assert sound.all() and not finite[poisoned].any()
     assert finite.mean() > 0.9
     assert error(state.params["w"], np.eye(4, 2)) < 0.01
+
+
+def test_what_the_step_cannot_take_is_refused_with_the_remedy():
+    with pytest.raises(ValueError, match="accumulation_steps"):
+        jms.make_train_step(jms.Config(), jnp.sum, optax.MultiSteps(optax.sgd(1), 2))
+    with pytest.raises(TypeError, match=r"nnx\.split"):
+        jms.make_train_step(jms.Config(), jnp.sum, optax.sgd(1)).init(
+            nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        )
