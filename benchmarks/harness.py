@@ -10,7 +10,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jmp_scale._autocast import matmul
-from jmp_scale._autocast.lowering import cpu_has_bfloat16
+from jmp_scale._autocast.cpu import has_bfloat16
 from jmp_scale._common.report import table
 
 
@@ -22,7 +22,7 @@ def hardware():
         lines = info.read_text().splitlines() if info.exists() else []
         names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
         name = f"{names[0]}, {len(names)} cores" if names else platform.processor()
-        name += f", {'with' if cpu_has_bfloat16() else 'no'} bfloat16 instructions"
+        name += f", {'with' if has_bfloat16() else 'no'} bfloat16 instructions"
     return f"{name}; jax {jax.__version__}; Python {platform.python_version()}"
 
 

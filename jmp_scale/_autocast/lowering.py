@@ -1,20 +1,19 @@
 """What the matmul primitive computes, and the form that suits each platform."""
 
 import dataclasses
-import functools
+import itertools
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scale._autocast import bilinear
+from jmp_scale._autocast import bilinear, cpu
 from jmp_scale._autocast.quantize import Operand, choose_exponent, shift, times_power
-from jmp_scale._common.jaxprs import MATMULS, Env, Eqn, bind, dot_sizes
+from jmp_scale._common.jaxprs import MATMULS, Env, Eqn, bind
 
 T = TypeVar("T")
 RESULT = 2
-_SMALLEST_NATIVE = 32  # Smaller bfloat16 dots gain nothing, and XLA may rearrange them.
 
 
 def _swap(roles: tuple[T, ...], side: int) -> tuple[T, ...]:
@@ -98,7 +97,10 @@ def compute(platform: str, spec: Spec, left: Operand, right: Operand) -> jax.Arr
     )
     if platform == "cpu" and a.dtype != jnp.bfloat16:
         # A CPU widens these operands anyway. Unscaling them on the way spares a pass on the result.
-        return _multiply(platform, spec, times_power(a, -a_exponent), times_power(b, -b_exponent))
+        plain = times_power(a, -a_exponent), times_power(b, -b_exponent)
+        if a.dtype.itemsize == 1 and cpu.has_bfloat16():  # It holds any float8 value exactly.
+            plain = plain[0].astype(jnp.bfloat16), plain[1].astype(jnp.bfloat16)
+        return _multiply(platform, spec, *plain)
     result = _multiply(platform, spec, a, b)
     exponent = _on_result_axes(spec, 0, a_exponent) + _on_result_axes(spec, 1, b_exponent)
     return shift(result, -_trailing(exponent, result.ndim))
@@ -108,11 +110,16 @@ def _multiply(platform: str, spec: Spec, a: jax.Array, b: jax.Array) -> jax.Arra
     # The description was traced in float32, but around the matmul it only moves axes, which works
     # on any dtype.
     jaxpr = bilinear.trace(spec.op, jax.typeof(a), jax.typeof(b))
-    matmul = _on_cpu if platform == "cpu" else _on_accelerator
     env = Env.of(jaxpr, (a, b))
-    for eqn in jaxpr.eqns:
-        apply: Any = matmul if eqn.primitive.name in MATMULS else bind
-        env.write(eqn.outvars, apply(eqn, env.read(eqn.invars)))
+    for eqn, following in itertools.zip_longest(jaxpr.eqns, jaxpr.eqns[1:]):
+        args = env.read(eqn.invars)
+        if eqn.primitive.name not in MATMULS:
+            results = bind(eqn, args)
+        elif platform == "cpu":
+            results = cpu.multiply(eqn, args, following)
+        else:
+            results = _on_accelerator(eqn, args)
+        env.write(eqn.outvars, results)
     return env.read(jaxpr.jaxpr.outvars)[0].astype(jnp.float32)
 
 
@@ -124,38 +131,3 @@ def _on_accelerator(eqn: Eqn, args: list[jax.Array]) -> list[jax.Array]:
     # reads HIGHEST on a float8 matmul as "no fast accumulation", which gradients need.
     precision = (lax.Precision.HIGHEST,) * 2 if "float8_e5m2" in dtypes else None
     return bind(eqn, args, preferred_element_type=jnp.dtype("bfloat16"), precision=precision)
-
-
-@functools.cache
-def cpu_has_bfloat16() -> bool:
-    """Whether this CPU has bfloat16 matmul instructions, as far as Linux tells."""
-    try:
-        with open("/proc/cpuinfo") as info:
-            return "bf16" in info.read()
-    except OSError:
-        return False
-
-
-def _on_cpu(eqn: Eqn, args: list[jax.Array]) -> list[jax.Array]:
-    # Widening rounded operands gives the same products. It is what XLA does for every format but
-    # bfloat16, whose own kernel is slower than float32's unless the CPU has the instructions.
-    is_dot = eqn.primitive.name == "dot_general"
-    if is_dot and args[0].dtype == jnp.bfloat16 and cpu_has_bfloat16():
-        if min(dot_sizes(eqn)[1:]) >= _SMALLEST_NATIVE:
-            return _native_bfloat16(eqn, *args)
-    elif args[0].dtype == jnp.float16:
-        return bind(eqn, args)
-    return bind(eqn, [x.astype(jnp.float32) for x in args])
-
-
-def _native_bfloat16(eqn: Eqn, a: jax.Array, b: jax.Array) -> list[jax.Array]:
-    """XLA's bfloat16 kernel needs the left operand to be contracted on its last axes.
-
-    The barriers stop XLA from folding a transpose back into the dot, which fails at run time.
-    """
-    (a_sum, b_sum), (a_batch, b_batch) = eqn.params["dimension_numbers"]
-    free = [i for i in range(a.ndim) if i not in (*a_sum, *a_batch)]
-    a = lax.optimization_barrier(a.transpose(*a_batch, *free, *a_sum))
-    axes = tuple(range(a.ndim))
-    numbers = ((axes[a.ndim - len(a_sum) :], b_sum), (axes[: len(a_batch)], b_batch))
-    return lax.optimization_barrier(bind(eqn, (a, b), dimension_numbers=numbers))

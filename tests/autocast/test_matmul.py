@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import jmp_scale as jms
-from jmp_scale._autocast import lowering
+from jmp_scale._autocast import cpu
 from jmp_scale._cli.model import Transformer
 from tests.helpers import error, lowered_matmuls, normal, operand_types
 
@@ -102,10 +102,9 @@ def test_masks_and_epsilons_stay_float32():
     np.testing.assert_array_equal(jax.jit(jms.autocast(f, "mixed_float16"))(a, b), f(a, b))
 
 
-@pytest.mark.parametrize(("dtype", "native"), [("float16", 0), ("bfloat16", 0), ("bfloat16", 1)])
-def test_a_stock_transformer(dtype, native, monkeypatch):
-    # XLA's bfloat16 kernel runs on any CPU, if slowly, so both CPU paths can be tested.
-    monkeypatch.setattr(lowering, "cpu_has_bfloat16", lambda: native)
+@pytest.mark.parametrize("dtype", SHORT)
+def test_a_stock_transformer(dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: False)  # test_cpu.py has the other path.
     model = Transformer(40, 64, 1, 2, 32)
     tokens = jax.random.randint(jax.random.key(0), (2, 33), 0, 40)
     params = jax.jit(model.init)(jax.random.key(0), tokens[:, 1:])
