@@ -68,7 +68,7 @@ def flax_dtype(work, dtype):
     return Stepper(step, carry, work.batch)
 
 
-def compare(work, rounds=15):
+def compare(work, time_slow_torch, rounds=15):
     contenders = {"float32": float32(work)}
     for dtype in ("bfloat16", "float16"):
         contenders[f"{dtype} jmp_scale"] = ours(work, dtype)
@@ -81,8 +81,10 @@ def compare(work, rounds=15):
         from benchmarks import torch_peer
 
         for dtype in ("float32", "bfloat16", "float16"):
-            group = contenders if torch_peer.has_fast_kernels(dtype) else slow
-            group[f"{dtype} torch"] = torch_peer.stepper(work, dtype)
+            if torch_peer.has_fast_kernels(dtype):
+                contenders[f"{dtype} torch"] = torch_peer.stepper(work, dtype)
+            elif time_slow_torch:
+                slow[f"{dtype} torch"] = torch_peer.stepper(work, dtype)
     times = race(f"Step: {work.title}", contenders, rounds)
     rows = []
     for dtype in ("bfloat16", "float16"):
@@ -97,4 +99,5 @@ def compare(work, rounds=15):
 
 def main():
     for make in (workloads.transformer, workloads.mlp, workloads.resnet):
-        compare(make())
+        # Where torch emulates a format, one step of the other two workloads takes minutes.
+        compare(make(), time_slow_torch=make is workloads.mlp)
