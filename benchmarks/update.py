@@ -63,6 +63,9 @@ def compare(count, size, rounds):
         "Flax DynamicScale": (flax_recipe, (start(CLIPPED), DynamicScale(scale=SCALE))),
         "optax.apply_if_finite": (plain(if_finite, unscale=True), start(if_finite)),
     }
+    if count > 100 and jax.__version_info__ < (0, 12):
+        print(f"\njmp and Flax are left out: at {count} leaves, compiling them can exhaust memory.")
+        del steps["jmp"], steps["Flax DynamicScale"]
     contenders = {name: Stepper(step, carry, grads) for name, (step, carry) in steps.items()}
     # One call is so short that what ran before it would decide the state of the caches.
     race(f"Update: {count} leaves of {size}", contenders, rounds, calls=5)
