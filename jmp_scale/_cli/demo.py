@@ -178,7 +178,7 @@ def run(args: argparse.Namespace) -> int:
     ]
     print(table(("policy", "validation loss", "step time", "skipped steps"), rows))
     if jax.default_backend() == "cpu":
-        print("\nOn a CPU only bfloat16 can be faster, and only with bfloat16 instructions.")
+        print("\nA CPU gains speed only with bfloat16 instructions, and never in float16.")
     name, chosen = next(iter(results.items()))
     print(f"\nA sample from the {name} model:\n\n{sample(corpus, chosen.params)}")
     return 0
