@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 from jmp_scale._autocast import matmul
 from jmp_scale._autocast.cpu import has_bfloat16
 from jmp_scale._common.report import table
+from jmp_scale.tuning._measure import planned_bytes
 
 
 def hardware():
@@ -61,10 +62,7 @@ class Stepper:
 
     @property
     def peak_bytes(self):
-        """Arguments, results and temporary memory, as XLA plans them."""
-        plan = self.compiled.memory_analysis()
-        held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
-        return held + plan.temp_size_in_bytes
+        return planned_bytes(self.compiled.memory_analysis())
 
 
 def interleave(contenders, rounds, warm_up=1, calls=1):

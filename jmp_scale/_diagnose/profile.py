@@ -160,8 +160,10 @@ def profile(
         for name, run in runs.items()
     )
     # A policy none of whose matmuls take its format is only another one under a wrong name.
-    dtypes = {name: {m.dtype for m in funs[name].plan(*args).matmuls} for name in named}
     real = [
-        r for r in rows[1:] if jnp.dtype(named[r.policy].compute_dtype).name in dtypes[r.policy]
+        row
+        for row in rows[1:]
+        if jnp.dtype(named[row.policy].compute_dtype).name
+        in {matmul.dtype for matmul in funs[row.policy].plan(*args).matmuls}
     ]
     return Profile(jax.devices()[0].device_kind, rows, *_recommend([rows[0], *real], tolerance))

@@ -17,9 +17,9 @@ from jax import lax
 
 from jmp_scale._common.jaxprs import Eqn, Var, all_eqns, bodies, is_var
 from jmp_scale._common.trees import PyTree
+from jmp_scale._scaling.leaves import Leaves
 from jmp_scale._scaling.traced import Traced
 
-Leaves = list[Any]
 Step = Callable[[Leaves, PyTree], tuple[Leaves, PyTree]]
 
 # For Adam that is 128 parameters. Each `cond` may cost a GPU a round trip, so they are kept few.

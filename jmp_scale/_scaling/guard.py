@@ -13,11 +13,11 @@ from jax import lax
 from jmp_scale._common.trees import PyTree, cast_like, is_array, is_inexact, is_narrow, widen
 from jmp_scale._scaling import master as masters
 from jmp_scale._scaling.branches import run_or_skip
-from jmp_scale._scaling.leaves import Layout
+from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import CLIP_ACCUMULATED, instances
 from jmp_scale._scaling.monitor import new_monitor, observe
 from jmp_scale._scaling.norm import Shards
-from jmp_scale._scaling.optimize import Kept, Leaves, Optimize
+from jmp_scale._scaling.optimize import Kept, Optimize
 from jmp_scale._scaling.scales import LossScale, times, to_scale_state
 from jmp_scale._scaling.state import (
     BareLink,
@@ -96,12 +96,6 @@ class Guard:
         # Outside jit, a bare lax.cond would be compiled again on every call.
         step = self._jitted if all(map(is_array, jax.tree.leaves(extra))) else self._step
         leaves, held = layout.take(grads), None if params is None else layout.take(params)
-        for name, grad, param in zip(layout.names, leaves, held or (), strict=False):
-            if jnp.shape(grad) != jnp.shape(param):
-                raise ValueError(
-                    f"The gradient {name!r} has shape {jnp.shape(grad)}, but its parameter has "
-                    f"{jnp.shape(param)}. Average per-example or per-device gradients first."
-                )
         out, state = step(leaves, state, held, extra, layout=layout, apply=apply, echo=echo)
         return layout.put(out, params if apply else grads), state
 
@@ -122,6 +116,12 @@ class Guard:
     ) -> tuple[Leaves, LossScaleState]:
         grads = [jnp.asarray(g) for g in grads]
         params = None if params is None else [jnp.asarray(p) for p in params]
+        for name, grad, param in zip(layout.names, grads, params or (), strict=False):
+            if grad.shape != param.shape:
+                raise ValueError(
+                    f"The gradient {name!r} has shape {grad.shape}, but its parameter has "
+                    f"{param.shape}. Average per-example or per-device gradients first."
+                )
         inverse = 1 / state.scale.loss_scale
         checked, names = _to_check(grads, layout, extra)
         shards = Shards.around(self.axes, checked, names)

@@ -15,6 +15,9 @@ def _is_none(node: Any) -> bool:
     return node is None
 
 
+Leaves = list[Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Where the floating-point leaves of a tree are. The optimizer sees None for the others."""

@@ -10,9 +10,7 @@ from jax import lax
 
 from jmp_scale._common.trees import PyTree, cast_like, widen
 from jmp_scale._scaling import master as masters
-from jmp_scale._scaling.leaves import Layout
-
-Leaves = list[Any]
+from jmp_scale._scaling.leaves import Layout, Leaves
 
 
 class Kept(NamedTuple):

@@ -136,10 +136,9 @@ def analyze(
         return Analysis(
             run,
             "diverging",
-            last,
-            None,
-            len(losses),
-            "unstable",
+            last_loss=last,
+            nonfinite=len(losses),
+            stability="unstable",
             precision_faults=faults,
             advice=advice,
         )

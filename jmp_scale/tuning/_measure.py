@@ -34,6 +34,12 @@ class Sample:
                 raise ValueError(f"{name} must be {unit}, got {getattr(self, name)}.")
 
 
+def planned_bytes(need: Any) -> int:
+    """The arguments, results and temporary memory in a compiled function's `memory_analysis()`."""
+    held = need.argument_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes
+    return held + need.temp_size_in_bytes
+
+
 def memory_use(compiled: Any = None, budget: float | None = None) -> float:
     """The share of the memory that a step needs, on the fullest local device.
 
@@ -58,8 +64,7 @@ def memory_use(compiled: Any = None, budget: float | None = None) -> float:
             f"The {jax.default_backend()} backend reports no memory. Pass the compiled step and a "
             "budget in bytes."
         )
-    held = need.argument_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes
-    return (held + need.temp_size_in_bytes) / budget
+    return planned_bytes(need) / budget
 
 
 def mean(samples: Sequence[Sample], field: str) -> float | None:
