@@ -108,6 +108,7 @@ def make_settings(
             raise ValueError(f"overrides[{pattern!r}]: {error}") from None
         recipes += rule.values() if isinstance(rule, dict) else [rule]
     check_margin(margin)
+    per_matmul_scale = per_matmul_scale or policy.per_matmul_scale
     if margin and not per_matmul_scale and not any(recipe.scaled for recipe in recipes):
         raise ValueError("margin needs scaled operands: use float8, or per_matmul_scale=True.")
     if margin > (most := min(map(largest_margin, recipes), default=margin)):

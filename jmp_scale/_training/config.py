@@ -10,7 +10,7 @@ import numpy as np
 from jmp_scale._autocast.settings import Fuse, Recompute, make_settings
 from jmp_scale._common.settings import as_names, check_keys, check_version
 from jmp_scale._precision.formats import number_format
-from jmp_scale._precision.policy import MIXED, Policy, format_of
+from jmp_scale._precision.policy import MIXED, Policy, format_of, get_policy
 from jmp_scale._precision.recipes import format_name
 from jmp_scale._scaling.fit import check_bits
 from jmp_scale._scaling.monitor import Monitoring, check_monitor
@@ -77,6 +77,12 @@ class Config:
       master_bits: As in `with_loss_scale`. Under 32, it needs a 16-bit `param_dtype`.
       moment_bits: As in `with_loss_scale`.
       skip_above: As in `with_loss_scale`. With accumulation, it judges each micro-batch.
+
+    Examples:
+      >>> import jmp_scale as jms
+      >>> config = jms.Config.preset("mixed", accumulation_steps=4)
+      >>> jms.Config.from_json(config.to_json()) == config
+      True
     """
 
     compute_dtype: Any = "float16"
@@ -154,13 +160,21 @@ class Config:
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "Config":
-        """The config for `"float32"` or a `"mixed_"` policy, whose prefix may be left out.
+        """Returns the config for a named policy.
 
-        `"float16"` gets a dynamic loss scale, and the others need none.
+        Args:
+          name: `"mixed"`, `"float32"`, or a policy such as `"mixed_bfloat16"`, whose `mixed_` may
+            be left out. `"mixed"` picks for the attached device, and the config records what it
+            picked. `"mixed_float16"` gets a dynamic loss scale, and the others need none.
+          **changes: Other fields to set.
         """
+        if name == "mixed":
+            policy = get_policy(name)
+            name = format_of(policy)
+            changes = {"per_matmul_scale": policy.per_matmul_scale, **changes}
         dtype = str(name).removeprefix("mixed_")
         if dtype not in (*_PRESETS, *map(format_name, _PRESETS)):  # A tuner gives the full name.
-            raise ValueError(f"Unknown preset {name!r}. Use one of {_PRESETS}.")
+            raise ValueError(f"Unknown preset {name!r}. Use one of {('mixed', *_PRESETS)}.")
         return cls.from_dict({"compute_dtype": dtype, **changes})
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jmp_scale as jms
@@ -62,6 +63,38 @@ def test_a_cast_to_float8_saturates_but_keeps_infinity_visible():
     out = jax.jit(jms.get_policy("mixed_float8").cast_to_compute)(jnp.array([465, -1e9, jnp.inf]))
     assert out[:2].tolist() == [448, -448]
     assert not jms.all_finite(out)
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "expected"),
+    [
+        ("gpu", "7.0", "float16"),
+        ("gpu", "7.5", "float16"),
+        ("gpu", "8.0", "bfloat16"),
+        ("gpu", "10.0", "bfloat16"),
+        ("gpu", "gfx942", "bfloat16"),
+        ("tpu", "", "bfloat16"),
+        ("cpu", "", "bfloat16"),
+    ],
+)
+def test_mixed_suits_the_device_and_needs_no_loss_scale(
+    platform, capability, expected, monkeypatch
+):
+    fake = types.SimpleNamespace(platform=platform, compute_capability=capability, device_kind="v4")
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "local_devices", lambda: [fake])
+        policy, config = jms.get_policy("mixed"), jms.Config.preset("mixed", max_norm=None)
+    assert policy.compute_dtype == jnp.dtype(expected) and config.compute_dtype == expected
+    assert policy.param_dtype == policy.output_dtype == jnp.float32
+
+    # Plain float16 would overflow on the input, and lose the cotangent.
+    loss = lambda w, x: 2.0**-40 * jnp.sum(x @ w)
+    w, x = jnp.zeros((32, 32)), jnp.full((32, 32), 2.0**20)
+    np.testing.assert_array_equal(jax.jit(jax.grad(jms.autocast(loss, policy)))(w, x), 2.0**-15)
+    init, step = jms.make_train_step(config, loss, optax.sgd(1.0))
+    state, metrics = jax.jit(step)(init(w), x)
+    np.testing.assert_array_equal(state.params, -(2.0**-15))
+    assert metrics["loss_scale"] == 1
 
 
 @pytest.mark.parametrize(
