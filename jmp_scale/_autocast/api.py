@@ -37,11 +37,16 @@ _outer_precision: contextvars.ContextVar[str | None] = contextvars.ContextVar("o
 
 
 class Autocast(Protocol):
-    """What `autocast` returns."""
+    """The function that `autocast` returns. It takes the same arguments as the original."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the function in mixed precision."""
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan: ...
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """Reports the format that each matmul gets for these arguments, and why.
+
+        It traces the function and computes nothing, so an array may be a `jax.ShapeDtypeStruct`.
+        """
 
 
 def autocast(
@@ -58,30 +63,62 @@ def autocast(
 ) -> Autocast:
     """Runs the matmuls and convolutions of a float32 function in reduced precision.
 
-    In the forward pass and the backward pass they take operands in the policy's compute dtype and
-    accumulate in float32. Everything else runs as written. `fun` is traced, as under `jax.jit`,
-    but arguments that are not arrays stay Python values.
+    Start with `autocast(loss_fn, "mixed")`. In both the forward and the backward pass, each matmul
+    then takes 16-bit operands and accumulates in float32. Everything else, such as a softmax or a
+    norm, runs as written, and float32 parameters get float32 gradients.
+
+    Wrap the function before you differentiate it. `fun` is traced as under `jax.jit`, so it cannot
+    branch in Python on an array's value, but arguments that are not arrays stay Python values.
 
     Args:
-      fun: The function, unchanged. NNX objects among its arguments keep their mutations.
-      policy: A `Policy` or its name. A float32 policy changes nothing.
-      per_matmul_scale: Scale each operand and cotangent by a power of two from its own maximum, so
-        that no loss scale is needed. Always on for float8.
-      margin: Bits of headroom to leave above the maximum of a scaled operand.
-      overrides: Dtypes for the matmuls whose module path, `jax.named_scope` or weight's path
-        matches a glob pattern, as in `{"Dense_2": "float32"}`. The last match wins. A value
-        may also be a recipe's name, or a format for some passes, as in `{"weight_grad": "int8"}`.
-      recompute: What the backward pass computes again to save memory: `"elementwise"` for the
-        cheap work between matmuls, `"matmuls"` for matmul results too, or `"off"`.
-      keep: Names given with `jax.ad_checkpoint.checkpoint_name`, of values to keep regardless.
-      fuse: How large attention and losses are computed without holding their whole matrix:
-        `"auto"`, `"portable"` for blocks of rows on every platform, `"cudnn"` for NVIDIA's
-        attention kernel where it applies, or `"off"`.
-      cast_outputs: Whether floating-point results are cast to the policy's output dtype. If not,
-        they keep the dtypes that `fun` gave them, as a bfloat16 cache in a decoding loop must.
+      fun: The function, written for float32. If it changes an NNX object among its arguments, such
+        as a BatchNorm's statistics, the change is kept.
+      policy: A `Policy` or its name. `"mixed"` is bfloat16, or float16 with `per_matmul_scale` on
+        a GPU that has no bfloat16, and needs no loss scale. `get_policy` lists the other names. A
+        float32 policy changes nothing.
+      per_matmul_scale: Whether to multiply each operand and cotangent by a power of two, chosen
+        from its largest value, before it is rounded. Float16 then needs no loss scale. The 8-bit
+        and 4-bit formats are always scaled.
+      margin: How many bits to leave free above the largest value of a scaled operand.
+      overrides: Other formats for some matmuls, as in `{"Dense_2": "float32"}`. A key is a glob
+        pattern for a module's path, a `jax.named_scope` or a weight's path, or else a matmul's
+        number in the plan, such as `"#3"`. The last match wins, and a key that matches nothing is
+        an error. A value is a dtype, a format's name such as `"int8"`, or a dict with a format for
+        some of the passes `"forward"`, `"input_grad"` and `"weight_grad"`.
+      recompute: What the backward pass computes again, so that it need not be kept in memory.
+        `"elementwise"` recomputes the cheap work between matmuls, `"matmuls"` also recomputes the
+        matmuls whose results are larger than their inputs, and `"off"` recomputes nothing.
+      keep: The names of values that are never recomputed. Name a value with
+        `jax.ad_checkpoint.checkpoint_name`.
+      fuse: How large attention and large cross-entropy losses avoid holding their whole matrix of
+        scores. `"portable"` computes them in blocks of rows. `"auto"` does too, but uses splash
+        attention on a TPU where it can. `"cudnn"` uses cuDNN's attention on an NVIDIA GPU where it
+        can. `"off"` runs them as written.
+      cast_outputs: Whether floating-point results are cast to the policy's output dtype. Pass
+        False to keep the dtypes that `fun` gave them, as for a bfloat16 cache in a decoding loop.
 
     Returns:
-      A function like `fun`. Its `plan(*args, **kwargs)` lists what happens to each matmul.
+      A function that takes the same arguments as `fun`. Its method `plan(*args, **kwargs)` returns
+      a `Plan`, which gives the format of each matmul and the reason for it.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> def loss_fn(params, x):
+      ...     hidden = jax.nn.relu(x @ params["hidden"])
+      ...     return jnp.mean(hidden @ params["head"])
+      >>> params = {"hidden": jnp.full((16, 32), 0.125), "head": jnp.full((32, 8), 0.25)}
+      >>> x = jnp.ones((4, 16))
+      >>> loss, grads = jax.jit(jax.value_and_grad(jms.autocast(loss_fn, "mixed")))(params, x)
+      >>> print(loss, grads["head"].dtype)
+      16.0 float32
+
+      An override keeps one layer in float32, and the plan shows the result:
+
+      >>> mixed = jms.autocast(loss_fn, "mixed", overrides={"head": "float32"})
+      >>> [(matmul.weight, matmul.dtype) for matmul in mixed.plan(params, x).matmuls]
+      [('hidden', 'bfloat16'), ('head', 'float32')]
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, got {fun!r}. Call autocast(fun, policy).")
@@ -146,9 +183,28 @@ def _true_float32() -> Iterator[None]:
 
 
 def full_precision(fun: F) -> F:
-    """Keeps the matmuls of `fun` in true float32, in both passes, inside an `autocast` or not.
+    """Keeps the matmuls of a function in true float32, in the forward and the backward pass.
 
-    Arguments narrower than float32 are widened, which also serves a model that is cast by hand.
+    It works with or without an `autocast` around it. By default, GPUs and TPUs round the operands
+    of a float32 matmul. This asks for `precision="highest"`, which is several times slower there,
+    so use it for small, sensitive parts of a model.
+
+    Args:
+      fun: The function.
+
+    Returns:
+      A function like `fun` that first casts any narrower floating-point arguments to float32.
+
+    Examples:
+      In bfloat16, 257 rounds to 256:
+
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> def model(x, w):
+      ...     return x @ w, jms.full_precision(jnp.matmul)(x, w)
+      >>> rounded, exact = jms.autocast(model, "mixed")(jnp.full((8, 8), 257.0), jnp.eye(8))
+      >>> print(rounded[0, 0], exact[0, 0])
+      256.0 257.0
     """
 
     @functools.wraps(fun, updated=())

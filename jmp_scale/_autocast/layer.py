@@ -28,17 +28,35 @@ def _shared_scale(cotangents: list[Value], margin: int) -> jax.Array:
 
 
 def per_layer_scale(fun: F, *, margin: int = 12) -> F:
-    """Gives one hand-cast layer its own scale in the backward pass.
+    """Gives a layer that you cast to float16 by hand a loss scale of its own.
 
-    The cotangent is multiplied by a power of two as it enters the layer, and the gradients are
-    divided by it, in float32, as they leave. Results are widened to float32 so that the cotangent
-    arrives whole. Pass float32 arguments and cast them inside `fun`: the gradient of a float16
-    argument has to be float16, and can vanish again. Forward-mode derivatives are not supported.
+    In the backward pass, the cotangent is multiplied by a power of two as it enters the layer, and
+    the gradients are divided by it as they leave. Under `autocast`, use `per_matmul_scale` instead.
+
+    Pass float32 arguments and cast them inside `fun`. The gradient of a float16 argument has to be
+    float16, so it could underflow again. Forward-mode derivatives are not supported.
 
     Args:
       fun: The layer.
-      margin: Bits of headroom under 2**15 for the largest cotangent. The layer's own float16 sums,
-        such as a weight's gradient over the batch, need them.
+      margin: The largest cotangent is scaled to just under `2**(15 - margin)`. The spare bits keep
+        the layer's float16 sums, such as a weight's gradient over the batch, from overflowing.
+
+    Returns:
+      A function like `fun` whose narrow results are cast to float32, so that their cotangents
+      arrive in float32.
+
+    Examples:
+      A gradient of 1e-9 underflows in float16 unless it is scaled:
+
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> def layer(w):
+      ...     return jnp.ones(4, jnp.float16) @ w.astype(jnp.float16)
+      >>> def gradient(layer):
+      ...     return jax.grad(lambda w: 1e-9 * layer(w).astype(jnp.float32))(jnp.ones(4))[0]
+      >>> print(f"{gradient(layer):.0e} {gradient(jms.per_layer_scale(layer)):.0e}")
+      0e+00 1e-09
     """
     check_margin(margin)
 

@@ -19,14 +19,16 @@ ARGUMENTS = "(arguments)"
 
 @dataclasses.dataclass(frozen=True)
 class SavedBytes(Report):
-    """The bytes kept between the forward and the backward pass.
+    """What `saved_bytes` returns: the size of the values that are kept for the backward pass.
+
+    Print it for a table by scope.
 
     Attributes:
-      total: All of them, counting any arguments that the backward pass reads.
-      by_scope: The same by module path or named scope, largest first.
-      by_dtype: The same by dtype.
-      float32_total: The total for the float32 baseline, if there is one.
-      ratio: `total / float32_total`, if there is a baseline that keeps anything.
+      total: The number of bytes, including those of any arguments that the backward pass reads.
+      by_scope: The bytes for each module path or named scope, largest first.
+      by_dtype: The bytes for each dtype, largest first.
+      float32_total: The total for the float32 baseline, or None if there is no baseline.
+      ratio: `total / float32_total`, or None if there is no baseline or it keeps nothing.
     """
 
     total: int
@@ -94,18 +96,32 @@ def saved_bytes(
     baseline: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> SavedBytes:
-    """Measures what `fun` keeps for its backward pass. It only traces, and computes nothing.
+    """Measures the residuals of a function: the values that it keeps for its backward pass.
 
-    This is what JAX asks for. XLA may then keep more or less: see `profile` for its figure.
+    It traces the function and computes nothing. The result is what JAX asks the compiler to keep.
+    The compiler may keep more or less, and `estimate` and `profile` give its figure.
 
     Args:
       fun: Any differentiable function.
-      *args: Its arguments. `jax.ShapeDtypeStruct`s will do for arrays.
-      argnums: Which arguments are differentiated.
+      *args: Its arguments. An array may be a `jax.ShapeDtypeStruct`.
+      argnums: The positions of the arguments that are differentiated.
       has_aux: Whether `fun` returns `(loss, aux)`, of which only the loss is differentiated.
-      baseline: The float32 function to compare with. For a result of `autocast`, the default is
-        the function that it wraps.
-      **kwargs: Its keyword arguments.
+      baseline: The float32 function to compare with. If `fun` came from `autocast`, the default is
+        the function that `autocast` was given.
+      **kwargs: The keyword arguments of `fun`.
+
+    Returns:
+      The bytes in total, by scope and by dtype, and their ratio to the baseline's.
+
+    Examples:
+      The weight's gradient needs `x`, which `autocast` keeps in 16 bits:
+
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> loss_fn = jms.autocast(lambda w, x: jnp.sum(x @ w), "mixed")
+      >>> saved = jms.saved_bytes(loss_fn, jnp.ones((16, 16)), jnp.ones((32, 16)))
+      >>> saved.by_dtype, saved.float32_total, saved.ratio
+      ({'bfloat16': 1024}, 2048, 0.5)
     """
     positions = as_positions(argnums, len(args))
     by_scope: collections.Counter[str] = collections.Counter()

@@ -41,12 +41,31 @@ def _is_wide(x: object) -> bool:
 
 
 def narrow_inputs(kernel: Callable[P, T]) -> Callable[P, T]:
-    """Makes `autocast` hand narrow arrays to a kernel that it cannot rewrite, such as Pallas's.
+    """Makes `autocast` pass 16-bit arrays to a kernel that it cannot rewrite, such as a Pallas one.
 
-    Inside an `autocast`, float32 arrays among the arguments are cast to the compute dtype, and
-    narrow results are cast back to float32. The dtype is bfloat16 under float8 or per-matmul
-    scaling. Scalars, and whatever `kernel` closes over, stay as they are. Outside an `autocast`,
-    and inside `full_precision`, nothing changes.
+    Inside an `autocast`, the float32 arrays among the arguments are cast to the policy's compute
+    dtype, and narrow results are cast back to float32. A kernel takes no scales, so under a policy
+    that scales its operands the dtype is bfloat16. Scalars, and any arrays that `kernel` closes
+    over, are not cast.
+
+    Args:
+      kernel: The function that calls the kernel.
+
+    Returns:
+      A function like `kernel`. Outside `autocast`, and inside `full_precision`, it casts nothing.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> @jms.narrow_inputs
+      ... def kernel(x):
+      ...     print("the kernel gets", x.dtype)
+      ...     return 2 * x
+      >>> print(jms.autocast(kernel, "mixed")(jnp.ones(4)).dtype)
+      the kernel gets bfloat16
+      float32
+      >>> _ = kernel(jnp.ones(4))
+      the kernel gets float32
     """
     if not callable(kernel):
         raise TypeError(f"kernel must be a function, got {kernel!r}. Call narrow_inputs(kernel).")

@@ -24,12 +24,21 @@ from jmp_scale._precision.recipes import FLOAT32
 
 @dataclasses.dataclass(frozen=True)
 class PlannedMatmul:
-    """One matmul or convolution.
+    """One row of a `Plan`: a matmul or a convolution, and how it is computed.
 
-    FLOPs are for the forward pass as it is written, over all trips of a scan. `fusion` says how
-    attention or a loss is run in blocks, or why it is not. `passes` names the formats of the
-    forward product, the input's gradient and the weight's. An override can name it by its `number`,
-    as `"#3"`, where it has no scope or weight of its own.
+    Attributes:
+      scope: The module path and named scopes around it.
+      weight: The path of its weight within the function's arguments, or `""` if it has none.
+      shape: The shapes of its two operands, as in `"[32, 16] x [16, 64]"`.
+      flops: Its FLOPs in the forward pass as written, over all the iterations of any scan.
+      dtype: The dtype of its operands in the forward pass.
+      reduced: Whether that dtype is narrower than float32.
+      scaled: Whether the operands of any pass are scaled before they are rounded.
+      reason: Why it has this format.
+      fusion: For attention or a loss, how it is computed in blocks, or why it is not.
+      passes: The formats of the forward pass, the input's gradient and the weight's gradient.
+      number: Its number, such as `"#3"`, which is a key for `overrides`. Use it for a matmul that
+        has no scope or weight of its own.
     """
 
     scope: str
@@ -47,12 +56,16 @@ class PlannedMatmul:
 
 @dataclasses.dataclass(frozen=True)
 class Plan(Report):
-    """What becomes of a function's matmuls.
+    """What `autocast(fun, policy).plan(*args)` returns: how each matmul of `fun` is computed.
+
+    Print it for a table. The shares count every iteration of a scan, each branch of a cond, and one
+    iteration of a while loop.
 
     Attributes:
-      matmuls: All of them, in program order.
-      reduced_share: The share of the forward FLOPs that run in reduced precision.
-      shares: The share of the FLOPs of all three passes that run in each format, largest first.
+      matmuls: The matmuls and convolutions, in program order.
+      reduced_share: The share of the forward FLOPs that run in reduced precision, from 0 to 1.
+      shares: For each format, its share of the FLOPs of the forward pass and both backward
+        matmuls, largest first.
     """
 
     matmuls: tuple[PlannedMatmul, ...]

@@ -39,10 +39,34 @@ def cast_floating(tree: T, dtype: Any, exempt: Sequence[str] = ()) -> T:
 
 
 def cast_to_full(tree: T) -> T:
-    """Casts the floating-point arrays of `tree` to float32."""
+    """Casts the floating-point arrays of a pytree to float32.
+
+    Args:
+      tree: Any pytree. Its other leaves, such as integer arrays, are left as they are.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> x, labels = jms.cast_to_full((jnp.ones(2, jnp.bfloat16), jnp.arange(2)))
+      >>> print(x.dtype, labels.dtype)
+      float32 int32
+    """
     return cast_floating(tree, jnp.float32)
 
 
 def cast_to_half(tree: T) -> T:
-    """Casts the floating-point arrays of `tree` to `half_dtype()`."""
+    """Casts the floating-point arrays of a pytree to `half_dtype()`.
+
+    That is float16 on all but TPUs, and a value beyond float16's range of 65,504 becomes infinite.
+
+    Args:
+      tree: Any pytree. Its other leaves, such as integer arrays, are left as they are.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> x, labels = jms.cast_to_half((jnp.array([0.5, 1e5]), jnp.arange(2)))
+      >>> print(x.dtype, x.tolist(), labels.dtype)
+      float16 [0.5, inf] int32
+    """
     return cast_floating(tree, half_dtype())

@@ -14,16 +14,16 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class NumberFormat:
-    """A floating-point format.
+    """What `number_format` returns: the limits of a floating-point format.
 
     Attributes:
       name: The dtype's name, such as `"bfloat16"`.
       dtype: The JAX scalar type.
-      bytes: The size of one value.
+      bytes: The size of one value in bytes.
       max: The largest finite value.
       min_normal: The smallest positive value that has full precision.
       min_subnormal: The smallest positive value.
-      mantissa_bits: The stored bits of precision.
+      mantissa_bits: The number of bits that are stored for the fraction.
       eps: The gap between 1 and the next value.
       reduced: Whether the format is narrower than float32.
     """
@@ -68,16 +68,42 @@ _BY_SPELLING = {s: FORMATS[name] for name, others in SPELLINGS.items() for s in 
 
 
 def half_dtype() -> Any:
-    """Returns bfloat16 on a TPU and float16 elsewhere."""
+    """Returns bfloat16 on a TPU and float16 elsewhere, as jmp's function of this name does.
+
+    It does not ask whether a GPU has bfloat16. The policy `"mixed"` does.
+
+    Examples:
+      On a CPU or a GPU:
+
+      >>> import jmp_scale as jms
+      >>> jms.half_dtype()
+      <class 'jax.numpy.float16'>
+    """
     return jnp.bfloat16 if jax.default_backend() == "tpu" else jnp.float16
 
 
 def number_format(dtype: Any) -> NumberFormat:
-    """Describes a format, given as a dtype or by name.
+    """Describes the range and the precision of a floating-point format.
+
+    Args:
+      dtype: A dtype, its name, or a short name such as `"bf16"`, `"e4m3"` or `"half"`.
+
+    Returns:
+      The format's limits.
 
     Raises:
-      ValueError: If it is not float64, float32, float16, bfloat16 or one of the float8 formats
-        e4m3fn and e5m2.
+      ValueError: If `dtype` is not float64, float32, float16, bfloat16, float8_e4m3fn or
+        float8_e5m2.
+
+    Examples:
+      Float16 has the smaller range, and bfloat16 the coarser steps:
+
+      >>> import jmp_scale as jms
+      >>> for name in ("float16", "bfloat16"):
+      ...     limits = jms.number_format(name)
+      ...     print(f"{name}: up to {limits.max:.3g}, eps {limits.eps:.2g}")
+      float16: up to 6.55e+04, eps 0.00098
+      bfloat16: up to 3.39e+38, eps 0.0078
     """
     if isinstance(dtype, str) and dtype == "half":
         dtype = half_dtype()
