@@ -53,7 +53,18 @@ def _plain(name: str, array: Any) -> Any:
 def state_dict(state: PyTree) -> dict[str, Any]:
     """Returns the scale, its settings and the statistics as a versioned dict that JSON can hold.
 
-    The wrapped optimizer's state, master weights and monitor are arrays, for a checkpointer.
+    It is not a whole checkpoint: the wrapped optimizer's state, the master weights and the monitor
+    are left out. To keep those, save `state` itself, as you would any pytree.
+
+    Args:
+      state: An optimizer state from `with_loss_scale`.
+
+    Examples:
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> saved = jms.state_dict(jms.with_loss_scale(optax.sgd(0.1)).init(1.0))
+      >>> list(saved), saved["scale"]["loss_scale"]
+      (['version', 'scale', 'tally', 'fault'], 65536.0)
     """
     guard = find_guard(state)
     parts = {part: getattr(guard, part)._asdict() for part in _PARTS}
@@ -103,6 +114,16 @@ def load_state_dict(state: T, saved: Mapping[str, Any]) -> T:
       state: An optimizer state from `with_loss_scale`.
       saved: A dict from `state_dict`, or from `torch.amp.GradScaler.state_dict`. That of a
         disabled `GradScaler` is empty, and turns scaling off.
+
+    Examples:
+      >>> import json
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1))
+      >>> text = json.dumps(jms.state_dict(jms.set_loss_scale(tx.init(1.0), 512)))
+      >>> state = jms.load_state_dict(tx.init(1.0), json.loads(text))
+      >>> float(jms.stats(state).loss_scale)
+      512.0
     """
     if not isinstance(saved, Mapping):
         raise TypeError(f"saved must be a dict, got {type(saved).__name__}. Parse JSON first.")
@@ -180,11 +201,21 @@ def wrap_state(tx: optax.GradientTransformation, inner_state: PyTree, params: Py
 
     Args:
       tx: `with_loss_scale(optimizer, ...)`.
-      inner_state: The state of `optimizer`. Narrow moments are widened if there are master weights.
-        It may also be the state of a `with_loss_scale(optimizer)` whose `monitor`, `master_bits`,
-        `moment_bits`, `master_weights` or parameter dtypes differed. Its scale and statistics are
-        then kept too.
-      params: The parameters that go with it.
+      inner_state: The state of the plain `optimizer`. Its 16-bit moments are widened if `tx` keeps
+        master weights. It may also be the state of a `with_loss_scale(optimizer)` whose `monitor`,
+        `master_bits`, `moment_bits`, `master_weights` or parameter dtypes differed. The scale and
+        the statistics are then kept too.
+      params: The parameters that go with `inner_state`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> sgd, params = optax.sgd(0.1, momentum=0.9), jnp.ones(2)
+      >>> _, plain_state = sgd.update(jnp.array([1.0, 2.0]), sgd.init(params))
+      >>> state = jms.wrap_state(jms.with_loss_scale(sgd), plain_state, params)
+      >>> state.inner_state[0].trace.tolist(), float(jms.stats(state).loss_scale)
+      ([1.0, 2.0], 65536.0)
     """
     inner_state, params = unbox(inner_state), unbox(params)
     state: Any = tx.init(params)

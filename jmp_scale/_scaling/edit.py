@@ -33,6 +33,15 @@ def set_loss_scale(
         `DynamicLossScale()`, replaces the rule and the bounds too.
       min_loss_scale: The new floor, or None to keep it.
       max_loss_scale: The new ceiling, or None to keep it.
+
+    Examples:
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> state = jms.with_loss_scale(optax.sgd(0.1)).init(1.0)
+      >>> float(jms.stats(jms.set_loss_scale(state, 128)).loss_scale)
+      128.0
+      >>> float(jms.stats(jms.set_loss_scale(state, max_loss_scale=1024)).loss_scale)
+      1024.0
     """
     new_rule = to_scale_state(loss_scale) if isinstance(loss_scale, LossScale) else None
     given = {
@@ -65,7 +74,21 @@ def _without_stats(guard: LossScaleState) -> LossScaleState:
 
 
 def reset_stats(state: T) -> T:
-    """Returns `state` with its statistics cleared. The scale and the optimizer are kept."""
+    """Returns `state` with its statistics cleared. The scale and the optimizer's state are kept.
+
+    Args:
+      state: An optimizer state from `with_loss_scale`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1))
+      >>> _, state = tx.update(jnp.inf, tx.init(1.0))
+      >>> stats = jms.stats(jms.reset_stats(state))
+      >>> int(stats.skipped), float(stats.loss_scale)
+      (0, 32768.0)
+    """
     return replace_guard(state, _without_stats)
 
 
@@ -73,6 +96,19 @@ def reset_loss_scale(state: T) -> T:
     """Returns `state` with its scale, period and statistics as they were at the start.
 
     The bounds, the wrapped optimizer's state and the master weights are kept.
+
+    Args:
+      state: An optimizer state from `with_loss_scale`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1))
+      >>> _, state = tx.update(jnp.inf, tx.init(1.0))
+      >>> stats = jms.stats(jms.reset_loss_scale(state))
+      >>> int(stats.skipped), float(stats.loss_scale)
+      (0, 65536.0)
     """
 
     def change(guard: LossScaleState) -> LossScaleState:
@@ -88,14 +124,25 @@ def reset_loss_scale(state: T) -> T:
 def share_loss_scale(*states: Any) -> tuple[Any, ...]:
     """Puts several optimizer states on one scale, as for a GAN. Call it after their updates.
 
-    Each optimizer skips its own bad steps. All then take the lowest scale, so an overflow in one
-    of them or in all backs off once, and the scale grows only after steps that were clean in all.
+    Each optimizer still skips only its own bad steps. Every state then takes the lowest of the
+    scales. So the scale backs off once whether one optimizer overflowed or several did, and it
+    grows only after steps that were finite for all of them.
 
     Args:
       *states: Optimizer states from `with_loss_scale`, built with the same scale settings.
 
     Returns:
       The states, in the same order.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1))
+      >>> _, generator = tx.update(1.0, tx.init(1.0))
+      >>> _, critic = tx.update(jnp.inf, tx.init(1.0))
+      >>> [float(jms.stats(s).loss_scale) for s in jms.share_loss_scale(generator, critic)]
+      [32768.0, 32768.0]
     """
     if len(states) < 2:
         raise ValueError("Pass two or more states, as in share_loss_scale(state_g, state_d).")

@@ -18,9 +18,20 @@ T = TypeVar("T")
 def scale_loss(loss: T, state: PyTree) -> T:
     """Multiplies `loss` by the current scale, in float32 or wider.
 
+    Use it inside a loss function when you call `jax.grad` yourself. `value_and_scaled_grad` does
+    both.
+
     Args:
       loss: The loss.
       state: A loss scale, or any optimizer state with one inside.
+
+    Examples:
+      >>> import jax
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> state = jms.with_loss_scale(optax.sgd(0.1), jms.DynamicLossScale(1024)).init(1.0)
+      >>> float(jax.grad(lambda w: jms.scale_loss(w**2, state))(3.0))
+      6144.0
     """
     return multiply(loss, current_scale(state))
 
@@ -33,6 +44,14 @@ def unscale(grads: T, state: PyTree) -> T:
     Args:
       grads: Scaled gradients. Narrow leaves come back as float32.
       state: The state at which they were computed, from before the update.
+
+    Examples:
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> state = jms.with_loss_scale(optax.sgd(0.1)).init(3.0)
+      >>> _, grad = jms.value_and_scaled_grad(lambda w: w**2, state)(3.0)
+      >>> float(grad), float(jms.unscale(grad, state))
+      (393216.0, 6.0)
     """
     return multiply(grads, 1 / current_scale(state))
 
@@ -48,7 +67,7 @@ def value_and_scaled_grad(
     """Like `jax.value_and_grad`, with the gradients multiplied by the current scale.
 
     The value is not scaled. An NNX module is differentiated as by `nnx.value_and_grad`, and keeps
-    its mutations.
+    its mutations. The scale is read from `state` at once, so call this anew in each step.
 
     Args:
       fun: Returns a scalar loss, or `(loss, aux)` if `has_aux`.
@@ -56,6 +75,20 @@ def value_and_scaled_grad(
       argnums: Which positional arguments to differentiate.
       has_aux: Whether `fun` also returns auxiliary data.
       allow_int: Whether integer leaves may be differentiated, giving float0.
+
+    Returns:
+      A function with the arguments of `fun`, which returns its value and the scaled gradients.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1), jms.DynamicLossScale(1024))
+      >>> params = jnp.array([1.0, 2.0])
+      >>> state = tx.init(params)
+      >>> loss, grads = jms.value_and_scaled_grad(lambda w: jnp.sum(w**2), state)(params)
+      >>> float(loss), grads.tolist()
+      (5.0, [2048.0, 4096.0])
     """
     scale = current_scale(state)
 
@@ -88,7 +121,7 @@ def accumulate_scaled_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `value_and_scaled_grad`, averaged over micro-batches that are scanned in one step.
 
-    All share one scale, so if one overflows, the step is skipped and the scale backs off.
+    The micro-batches share one scale. If any of them overflows, the whole step is skipped.
 
     Args:
       fun: `fun(params, *micro_batch)` returns a scalar loss, or `(loss, aux)` if `has_aux`.
@@ -98,6 +131,17 @@ def accumulate_scaled_grad(
     Returns:
       A function of `(params, *batches)`, where each array in `batches` has a leading axis over
       micro-batches. It returns the mean loss and the mean scaled gradients, summed in float32.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> state = jms.with_loss_scale(optax.sgd(0.1)).init(1.0)
+      >>> loss_fn = lambda w, x: jnp.mean(w * x)
+      >>> batch = jnp.arange(8.0).reshape(4, 2)  # Four micro-batches of two examples.
+      >>> loss, grad = jms.accumulate_scaled_grad(loss_fn, state)(jnp.array(2.0), batch)
+      >>> float(loss), float(jms.unscale(grad, state))
+      (7.0, 3.5)
     """
     grad = value_and_scaled_grad(fun, state, has_aux=has_aux)
 

@@ -129,11 +129,25 @@ def _widen_rounded(x: jax.Array) -> jax.Array:
 
 
 def master_weights(state: PyTree, params: T) -> T:
-    """Returns `params` at full precision: each narrow leaf is replaced by its master copy.
+    """Returns `params` at full precision: each narrow leaf is replaced by its master weight.
+
+    Use it to export a model that was trained with 16-bit parameters.
 
     Args:
       state: An optimizer state from `with_loss_scale`.
       params: The parameters that go with it.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.001), jms.NoOpLossScale())
+      >>> params = jnp.array(1.0, jnp.bfloat16)
+      >>> params, state = jms.apply_gradients(tx, jnp.array(1.0), tx.init(params), params)
+      >>> float(params)  # The step is too small for bfloat16.
+      1.0
+      >>> round(float(jms.master_weights(state, params)), 6)
+      0.999
     """
     master = _tree_of(find_guard(state).master)
     layout = Layout.of(params)
@@ -167,17 +181,30 @@ def _remainder(value: jax.Array, old: jax.Array | None) -> jax.Array:
 
 
 def sync_master_weights(state: T, params: PyTree) -> T:
-    """Returns `state` with its master copies taken from `params`.
+    """Returns `state` with its master weights taken from `params`.
 
-    Copies that are missing are made, as when a float32 run resumes with narrow parameters. Each
-    narrow leaf of `params` gets one. If there is no such leaf and `state` has no copies, every leaf
-    does, so do not call this for a run that needs none. With `master_bits=16` there is nothing to
-    sync.
+    Call it after loading float32 weights into a run with 16-bit parameters, to keep the digits that
+    those parameters lack. With `master_bits=16` there is nothing to sync.
+
+    It also creates master weights that are missing, as when a float32 run resumes with 16-bit
+    parameters. Each narrow leaf of `params` gets one. If there is no narrow leaf and `state` has no
+    master weights, every float32 leaf gets one, so do not call it for a run that stays in float32.
 
     Args:
       state: An optimizer state from `with_loss_scale`.
-      params: Newly loaded parameters. Pass them in float32 to keep the digits that the narrow
-        parameters lack, and train on their rounded values.
+      params: The newly loaded parameters. If you pass them in float32, go on to train with their
+        rounded values.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> loaded = jnp.array(1.001)
+      >>> params = loaded.astype(jnp.bfloat16)
+      >>> state = jms.with_loss_scale(optax.sgd(0.1)).init(params)
+      >>> state = jms.sync_master_weights(state, loaded)
+      >>> float(params), round(float(jms.master_weights(state, params)), 6)
+      (1.0, 1.001)
     """
 
     def sync(guard: LossScaleState) -> LossScaleState:

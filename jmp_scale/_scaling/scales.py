@@ -36,10 +36,19 @@ def multiply(tree: T, factor: Any) -> T:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class NoOpLossScale:
-    """No scaling, for formats with float32's range."""
+    """A scale that is always 1, for formats with float32's range, such as bfloat16.
+
+    `with_loss_scale` still skips bad steps with it.
+
+    Examples:
+      >>> import jmp_scale as jms
+      >>> jms.NoOpLossScale().scale(3.0)
+      3.0
+    """
 
     @property
     def loss_scale(self) -> np.float32:
+        """Always 1."""
         return np.float32(1)
 
     def scale(self, tree: T) -> T:
@@ -74,7 +83,19 @@ def _is_traced(value: Any) -> bool:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class StaticLossScale(_Multiplies):
-    """A fixed scale. As a pytree it has no leaves."""
+    """A scale that never changes. As a pytree it has no leaves.
+
+    If it is too high, every step overflows and is skipped. `check` reports that.
+
+    Attributes:
+      loss_scale: The scale, a positive number. A power of two adds no rounding error.
+
+    Examples:
+      >>> import jmp_scale as jms
+      >>> scale = jms.StaticLossScale(1024)
+      >>> float(scale.scale(0.5)), float(scale.unscale(512.0))
+      (512.0, 0.5)
+    """
 
     loss_scale: Any
 
@@ -105,20 +126,33 @@ _ADAPTIVE_STATE = ("period", "window_steps", "window_overflows")
 class DynamicLossScale(_Multiplies):
     """A scale that grows while gradients are finite and backs off when they overflow.
 
-    Its leaves are `[loss_scale, counter]`. Hysteresis and an adaptive period add their counts.
-    For a gradual scale, use `factor=1.1, backoff_factor=0.8`.
+    Pass it to `with_loss_scale`, or use it in a loop of your own through `scale`, `unscale` and
+    `adjust`, as in jmp. It is an immutable pytree with the leaves `loss_scale` and `counter`.
+    Hysteresis and an adaptive period add leaves for their own counts.
 
     Attributes:
       loss_scale: The scale, held in float32 and clamped into the bounds.
-      counter: Clean steps since the last growth or overflow.
-      period: The number of clean steps in a row after which the scale grows.
-      factor: What the scale is multiplied by when it grows.
+      counter: The number of finite steps since the last growth or overflow.
+      period: The number of finite steps in a row after which the scale grows.
+      factor: What the scale is multiplied by when it grows. For a scale that moves gradually, use
+        `factor=1.1, backoff_factor=0.8`.
       min_loss_scale: The floor, which may be as low as 0.
       backoff_factor: What the scale is multiplied by when it backs off; `1 / factor` if None.
       max_loss_scale: The ceiling.
-      hysteresis: Back off on this overflow since the last growth, and on every later one.
-      adaptive_period: After every 100 steps, double the period (up to 10,000) if over 10% of them
-        overflowed, and halve it (down to 100) if under 1% did.
+      hysteresis: The scale backs off only once this many steps have overflowed since it last grew.
+        From then on, it backs off at every overflow.
+      adaptive_period: Whether to adjust `period` after every 100 steps. It doubles (up to 10,000)
+        if over 10% of them overflowed, and halves (down to 100) if under 1% did.
+
+    Examples:
+      >>> import jmp_scale as jms
+      >>> scale = jms.DynamicLossScale(1024, period=2)
+      >>> for finite in (True, True, False):
+      ...     scale = scale.adjust(finite)
+      ...     print(float(scale.loss_scale))
+      1024.0
+      2048.0
+      1024.0
     """
 
     loss_scale: Any = 2.0**16

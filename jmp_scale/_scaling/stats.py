@@ -46,29 +46,33 @@ class _Fields(NamedTuple):
 
 
 class Stats(_Fields):
-    """A NamedTuple of scalar arrays that describes a run.
+    """The statistics of a run, as `stats` returns them. Print it for a summary.
+
+    It is a NamedTuple of scalar arrays, so `_asdict()` can go straight to a logger. `state_bytes`,
+    `first_bad_path`, `settings` and `steps_to_growth` are not fields, and are None in a `Stats`
+    that a jitted function has returned.
 
     Attributes:
       loss_scale: The scale for the next step.
-      steps: Updates so far.
-      skipped: Those whose gradients were not finite, or were over `skip_above`.
-      growths: Times that the scale really rose.
-      backoffs: Times that it really fell.
+      steps: The number of updates so far, skipped or not.
+      skipped: The number of steps whose gradients were not finite, or were over `skip_above`.
+      growths: The number of times that the scale rose.
+      backoffs: The number of times that the scale fell.
       finite: Whether the last step was finite, and within `skip_above`.
       applied: `steps - skipped`.
       overflow_rate: `skipped / steps`; 0 before the first step.
       success_rate: `1 - overflow_rate`.
-      clean_streak: Finite steps in a row, up to now.
-      skipped_streak: Skipped steps in a row, up to now.
+      clean_streak: The number of steps since the last skipped one.
+      skipped_streak: The number of steps since the last applied one.
       previous_scale: The scale that the last step used.
       grad_norm: The last step's global norm, unscaled and before clipping.
       first_bad_leaf: In the last skipped step, the index of the first bad leaf among the
         floating-point leaves; -1 if no step was skipped.
       nan_leaves: In that step, the number of leaves with a NaN.
       inf_leaves: In that step, the number of other leaves whose scaled squared norm is infinite.
-      state_bytes: The bytes of the state on all devices, without replicas: `"master"`, `"moments"`
-        (those that `moment_bits` knows), `"other"` (the rest of the wrapped optimizer's state) and
-        `"loss_scale"` (with statistics and monitor). Not a field: None after passing through jit.
+      state_bytes: The size of the whole state, counting replicas once. The keys are `"master"`,
+        `"moments"` (those that `moment_bits` applies to), `"other"` (the rest of the wrapped
+        optimizer's state) and `"loss_scale"` (with the statistics and the monitor).
     """
 
     # Not a field, so that every field is a scalar and can go straight to a logger.
@@ -78,17 +82,17 @@ class Stats(_Fields):
 
     @property
     def first_bad_path(self) -> str | None:
-        """The path of `first_bad_leaf`. On the host only, and not after passing through jit."""
+        """The path of `first_bad_leaf`, such as `dense/kernel`. Read it outside `jit`."""
         return None if self._path is None else decode_name(self._path) or None
 
     @property
     def settings(self) -> dict[str, jax.Array] | None:
-        """The scale's settings, with the period now in force. None after passing through jit."""
+        """The settings of the loss scale, with the period that is now in force."""
         return self._scale and {name: getattr(self._scale, name) for name in _SETTINGS}
 
     @property
     def steps_to_growth(self) -> jax.Array | None:
-        """Clean steps until the scale rises; -1 if it cannot. None after passing through jit."""
+        """The number of finite steps until the scale rises, or -1 if it cannot rise."""
         if (scale := self._scale) is None:
             return None
         ceiling = jnp.minimum(scale.max_loss_scale, LARGEST_SCALE)
@@ -148,7 +152,22 @@ def _state_bytes(guard: LossScaleState) -> dict[str, int]:
 
 
 def stats(state: PyTree) -> Stats:
-    """Returns the statistics in an optimizer state. Works under jit."""
+    """Returns the statistics in an optimizer state. It works under `jit`.
+
+    Args:
+      state: An optimizer state from `with_loss_scale`, or a train state that holds one.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1))
+      >>> state = tx.init({"bias": 0.0, "kernel": 1.0})
+      >>> _, state = tx.update({"bias": 1.0, "kernel": jnp.inf}, state)
+      >>> stats = jms.stats(state)
+      >>> int(stats.skipped), float(stats.loss_scale), stats.first_bad_path
+      (1, 32768.0, 'kernel')
+    """
     guard = find_guard(state)
     tally, fault = guard.tally._asdict(), guard.fault._asdict()
     steps, skipped = jnp.asarray(tally["steps"]), jnp.asarray(tally["skipped"])
@@ -183,19 +202,34 @@ def _warn_of_a_high_fixed_scale(guard: LossScaleState, patience: int) -> None:
 
 
 def check(state: PyTree, *, patience: int = 10) -> None:
-    """Raises if training is stuck. Call it on the host now and then: it waits for the device.
+    """Raises if training is stuck, which means that every step is being skipped.
 
-    Skips while the scale is still coming down are normal, and pass. It warns of a static scale
-    so high that most steps, and at least `patience` of them, have overflowed.
+    Call it outside `jit`, and only now and then, because it waits for the device. Skips while the
+    scale is still coming down are normal, and do not raise. It warns if a static scale is so high
+    that most steps, and at least `patience` of them, have overflowed.
 
     Args:
       state: An optimizer state from `with_loss_scale`.
       patience: How many skips in a row at the lowest possible scale count as stuck. Twenty times
-        as many count at any scale.
+        as many count as stuck at any scale.
 
     Raises:
       TrainingStuckError: With the cause, the first bad leaf and what to do.
       ValueError: If the state holds a value that no run could reach, such as a NaN scale.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1), jms.NoOpLossScale())
+      >>> state = tx.init({"w": 1.0})
+      >>> for _ in range(10):
+      ...     _, state = tx.update({"w": jnp.nan}, state)
+      >>> try:
+      ...     jms.check(state)
+      ... except jms.TrainingStuckError as error:
+      ...     print(error)  # doctest: +ELLIPSIS
+      Training is stuck: the last 10 steps were skipped, ... The gradients are NaN, first in 'w'...
     """
     if patience < 1:
         raise ValueError(f"patience must be at least 1, got {patience}.")

@@ -62,31 +62,73 @@ def with_loss_scale(
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it takes scaled gradients and skips the steps that overflow.
 
-    Each update widens and unscales the gradients, checks that their global norm is finite, clips
-    them if asked, and runs `inner` under `jax.lax.cond`. A skipped step leaves the parameters and
-    the whole inner state as they were.
+    Compute the gradients with `value_and_scaled_grad`. Those from plain `jax.grad` are not
+    multiplied by the loss scale, so the optimizer would see them far too small.
 
-    With no `inner`, it can be the first link of an `optax.chain`. There `tx.update` can only hand
-    zeros to the later links on a skip, so momentum and weight decay still move the parameters;
-    `apply_gradients` makes the skip exact.
+    Each update checks that the gradients' global norm is finite. If it is, the gradients are
+    unscaled in float32, clipped if `max_norm` is set, and passed to `inner`. If it is not, the step
+    is skipped: the updates are zero and the state of `inner` stays as it was. Then the loss scale
+    is adjusted.
+
+    How a step is skipped depends on where it runs:
+
+    - Under `jit`, the new state of `inner` is computed inside `jax.lax.cond`, or inside several for
+      a tree of over 512 leaves. `apply_gradients` computes the new parameters there too.
+    - `tx.update` computes the updates after the `cond` if they follow from the new state without
+      the old one, as Adam's do. A select then replaces them with zeros on a skipped step.
+    - `vmap` turns the `cond` into selects when each run has its own gradients, and XLA's GPU
+      compiler may do the same. Both branches are then computed, and the results are the same.
+    - Called eagerly, the update uses a Python `if`.
 
     Args:
       inner: The optax transformation to wrap. Extra arguments of `update` are passed on to it.
-      loss_scale: The scale and its rule. The check stays on with `NoOpLossScale()`.
+        With None, the result can be the first link of an `optax.chain`. On a skipped step that
+        link can only pass zeros on, so momentum and weight decay still move the parameters unless
+        you take the step with `apply_gradients`.
+      loss_scale: The initial scale and the rule that adjusts it. With `NoOpLossScale()` nothing is
+        scaled, but bad steps are still skipped.
       max_norm: If set, the unscaled gradients are clipped to this global norm.
       axis_name: The `shard_map` or `pmap` axes over which the gradients are sharded. Squared norms
         are summed over them. Omit it for gradients that are already averaged; nothing is averaged
         here.
-      master_weights: Whether to keep float32 copies of the parameters that are narrower.
-      skip_nonfinite: If False, bad steps are counted and move the scale, but are applied.
-      monitor: Whether to keep per-layer gradient histories, for `layer_report`. `"depths"` also
-        tells the layers of a scanned stack apart.
-      master_bits: The size of a 16-bit parameter's master weight. 32 is a float32 copy, 24 is one
+      master_weights: Whether to keep master weights: float32 copies of the parameters that are
+        narrower than float32, in which small updates add up instead of being rounded away.
+      skip_nonfinite: If False, bad steps are counted and adjust the scale, but are applied.
+      monitor: Whether to keep a history of each layer's gradients, for `layer_report`. With
+        `"depths"`, each layer of a scanned stack gets a history of its own.
+      master_bits: The bits in a 16-bit parameter's master weight. 32 is a float32 copy, 24 is one
         byte beside the parameter, and 16 is the parameter alone, rounded stochastically.
-      moment_bits: 32, 16 or 8: how the moments of Adam, Lion, Muon and SGD are stored. They are
-        computed in float32. Small leaves, and all other state, stay as they are.
-      skip_above: If set, a step is also skipped when the global norm of its unscaled gradients is
-        finite but above this, before clipping. Such a skip leaves the loss scale as it is.
+      moment_bits: The bits in which the moments of Adam, Lion, Muon and SGD are stored: 32, 16 or
+        8. They are still computed in float32. Small leaves, and all other state, stay as they are.
+      skip_above: If set, a step is also skipped when the global norm of its unscaled gradients,
+        before clipping, is finite but above this. Such a skip leaves the loss scale as it is.
+
+    Returns:
+      An optax transformation, whose state holds the loss scale, the statistics, the state of
+      `inner` and any master weights.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.25))
+      >>> loss_fn = jms.autocast(lambda w, x: jnp.sum(x @ w), "mixed")
+      >>> @jax.jit
+      ... def step(params, state, x):
+      ...     loss, grads = jms.value_and_scaled_grad(loss_fn, state)(params, x)
+      ...     updates, state = tx.update(grads, state, params)
+      ...     return optax.apply_updates(params, updates), state
+      >>> params = jnp.ones(2)
+      >>> params, state = step(params, tx.init(params), jnp.array([[1.0, 2.0]]))
+      >>> params.tolist()
+      [0.75, 0.5]
+
+      A bad batch leaves the parameters as they were, and halves the scale.
+
+      >>> params, state = step(params, state, jnp.array([[1.0, jnp.nan]]))
+      >>> params.tolist(), float(jms.stats(state).loss_scale)
+      ([0.75, 0.5], 32768.0)
     """
     if isinstance(inner, optax.MultiSteps):
         inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)  # type: ignore[arg-type]
@@ -126,20 +168,35 @@ def with_loss_scale(
 def apply_gradients(
     tx: optax.GradientTransformation, grads: PyTree, state: Any, params: T, **extra_args: Any
 ) -> tuple[T, Any]:
-    """Updates the optimizer state and the parameters in one call.
+    """Does the work of `tx.update` and `optax.apply_updates` in one call.
 
-    The updates never leave the `cond`, so they need no buffer of their own, whatever the optimizer.
-    A skip is exact whether `with_loss_scale` wraps the optimizer or is its first link.
+    When `with_loss_scale` wraps the optimizer, the new parameters are computed inside the same
+    `jax.lax.cond` as the new state, so the updates need no memory of their own. When it is the
+    first link of an `optax.chain`, the later links always run, and a bad step's results are then
+    discarded, even with `skip_nonfinite=False`. Either way a skipped step changes no parameter and
+    no optimizer state.
 
     Args:
       tx: The optimizer, built with `with_loss_scale`.
-      grads: Scaled gradients.
+      grads: Scaled gradients, as from `value_and_scaled_grad`.
       state: The optimizer state.
       params: The parameters.
       **extra_args: Passed on to the optimizer.
 
     Returns:
       The new parameters and the new state.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.25))
+      >>> params = jnp.array([1.0, 2.0])
+      >>> state = tx.init(params)
+      >>> _, grads = jms.value_and_scaled_grad(lambda w: jnp.sum(w**2), state)(params)
+      >>> params, state = jms.apply_gradients(tx, grads, state, params)
+      >>> params.tolist()
+      [0.5, 1.0]
     """
     guard = getattr(tx.update, "__self__", None)
     if isinstance(guard, Guard):
@@ -182,12 +239,23 @@ def _second(a: T, b: T) -> T:
 
 
 def keep_if_finite(state: PyTree, new: T, old: T) -> T:
-    """Returns `new` if the last step was finite, else `old`: for batch statistics.
+    """Returns `new` if the last step was applied, and `old` if it was skipped.
+
+    Use it for state that the optimizer does not hold, such as batch statistics.
 
     Args:
       state: The optimizer state from after the update.
       new: The values that the step computed.
-      old: The values from before it.
+      old: The values from before the step, with the same structure.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1))
+      >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
+      >>> float(jms.keep_if_finite(state, new=jnp.nan, old=0.5))
+      0.5
     """
     return select_tree(jnp.asarray(find_guard(state).tally.finite), new, old)
 

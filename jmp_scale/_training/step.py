@@ -18,7 +18,13 @@ from jmp_scale._training.widening import widening_late
 
 
 class StepState(NamedTuple):
-    """What a step carries. `stats`, `check` and `state_dict` take it as it is."""
+    """The state of a step from `make_train_step`. `stats`, `check` and `state_dict` accept it.
+
+    Attributes:
+      params: The parameters, in the config's `param_dtype`.
+      opt_state: The state of `with_loss_scale`.
+      model_state: The model's own state, such as batch statistics, or None.
+    """
 
     params: PyTree
     opt_state: Any
@@ -26,11 +32,12 @@ class StepState(NamedTuple):
 
 
 class TrainStep(NamedTuple):
-    """Two pure functions.
+    """The pair of pure functions that `make_train_step` returns.
 
     Attributes:
       init: `init(params, model_state=None)` returns a `StepState`.
-      step: `step(state, *batch)` returns the next state and a dict of metrics. Jit it.
+      step: `step(state, *batch)` returns the next state and a dict of metrics. Wrap it in
+        `jax.jit` yourself.
     """
 
     init: Callable[..., StepState]
@@ -72,7 +79,7 @@ def make_train_step(
     """Builds a mixed-precision training step from a float32 loss and a plain optimizer.
 
     Args:
-      config: The settings.
+      config: The settings, such as `Config.preset("mixed")`.
       loss_fn: `loss_fn(params, *batch)` returns the loss. If `init` is given a `model_state`, such
         as batch statistics, then `loss_fn(params, model_state, *batch)` returns
         `(loss, new_model_state)`, and a skipped step rolls that state back.
@@ -80,7 +87,19 @@ def make_train_step(
       has_aux: Whether `loss_fn` returns one more value, last, for `metrics["aux"]`.
 
     Returns:
-      `init` and `step`. The metrics hold `loss` and, as scalars, the fields of `stats`.
+      `init` and `step`. A step's metrics hold `loss` and the fields of `stats`. With
+      `Config(stability_stats=False)`, `finite` is the only one of those fields.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> loss_fn = lambda w, x: jnp.sum(x @ w)
+      >>> init, step = jms.make_train_step(jms.Config.preset("mixed"), loss_fn, optax.sgd(0.25))
+      >>> state, metrics = jax.jit(step)(init(jnp.ones(2)), jnp.array([[0.5, 0.25]]))
+      >>> state.params.tolist(), float(metrics["loss"]), bool(metrics["finite"])
+      ([0.875, 0.9375], 0.75, True)
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a Config, as Config.preset('bfloat16'), got {config!r}.")

@@ -12,17 +12,47 @@ from jmp_scale._scaling.transform import apply_gradients, commit
 
 
 class TrainState(train_state.TrainState):
-    """Flax's `TrainState`, with a `batch_stats` field and steps that are skipped whole.
+    """Flax's `TrainState`, where a skipped step also leaves the batch statistics as they were.
 
-    Its `tx` must come from `with_loss_scale`. Pass the state itself to `value_and_scaled_grad`,
-    `stats` and `check`. `step` counts skipped steps too, so keys derived from it advance.
+    Pass the state itself to `value_and_scaled_grad`, `stats` and `check`. `step` counts skipped
+    steps too, so random keys that are derived from it still advance.
+
+    Attributes:
+      batch_stats: The model's batch statistics, or None.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import flax.linen as nn
+      >>> import jmp_scale as jms
+      >>> model, x = nn.Dense(1, use_bias=False), jnp.array([[1.0, 2.0]])
+      >>> state = jms.flax.TrainState.create(
+      ...     apply_fn=model.apply,
+      ...     params={"kernel": jnp.ones((2, 1))},
+      ...     tx=jms.with_loss_scale(optax.sgd(0.25)),
+      ... )
+      >>> loss_fn = jms.autocast(lambda p, x: model.apply({"params": p}, x).sum(), "mixed")
+      >>> @jax.jit
+      ... def step(state, x):
+      ...     loss, grads = jms.value_and_scaled_grad(loss_fn, state)(state.params, x)
+      ...     return state.apply_gradients(grads=grads)
+      >>> step(state, x).params["kernel"].tolist()
+      [[0.75], [0.5]]
     """
 
     batch_stats: Any = None
 
     @classmethod
     def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> Self:
-        """Creates the state at step 0."""
+        """Creates the state at step 0.
+
+        Args:
+          apply_fn: Usually `model.apply`.
+          params: The parameters to train.
+          tx: An optimizer built with `with_loss_scale`.
+          **kwargs: The first values of the other fields, such as `batch_stats`.
+        """
         state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
         find_guard(state.opt_state)
         # With a Python 0 here, the second step would be traced again.
@@ -31,11 +61,15 @@ class TrainState(train_state.TrainState):
     def apply_gradients(
         self, *, grads: Any, extra_args: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> Self:
-        """Applies scaled gradients, and replaces the fields in `kwargs`.
+        """Returns the state after one step.
 
-        On a skipped step those fields, such as batch statistics, keep their old values, as does
-        Flax's float8 state. RNG state (PRNG keys and uint32 arrays) advances. `extra_args` go to
-        the optimizer, as `{"value": loss}` does to `optax.contrib.reduce_on_plateau`.
+        Args:
+          grads: Scaled gradients, as from `value_and_scaled_grad`.
+          extra_args: Passed on to the optimizer, such as `{"value": loss}` for
+            `optax.contrib.reduce_on_plateau`.
+          **kwargs: New values for other fields, such as `batch_stats`. On a skipped step these
+            fields keep their old values, as does Flax's float8 state. RNG state, meaning PRNG keys
+            and uint32 arrays, always takes its new value.
         """
         for name in kwargs:
             if getattr(self, name, None) is None and kwargs[name] is not None:

@@ -13,17 +13,34 @@ from jmp_scale._scaling.transform import apply_gradients, commit
 
 
 class Optimizer(nnx.Optimizer):
-    """`nnx.Optimizer`, with steps that are skipped whole.
+    """`nnx.Optimizer`, where a skipped step also leaves the batch statistics as they were.
 
-    The forward pass changes a module's batch statistics before anyone knows whether the step is
-    good, so the optimizer holds a copy to go back to. RNG streams always advance.
+    The forward pass changes a module's batch statistics before the gradients can be checked, so the
+    optimizer holds a copy to go back to. RNG streams always advance.
 
     Args:
       model: The module.
       tx: An optimizer built with `with_loss_scale`.
-      wrt: The variables to train.
-      roll_back: The variables that a skipped step restores.
+      wrt: An NNX filter for the variables to train.
+      roll_back: An NNX filter for the variables that a skipped step restores.
       **kwargs: Passed on to `nnx.Optimizer`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> from flax import nnx
+      >>> import jmp_scale as jms
+      >>> ones = nnx.initializers.ones
+      >>> model = nnx.Linear(2, 1, use_bias=False, kernel_init=ones, rngs=nnx.Rngs(0))
+      >>> optimizer = jms.flax.Optimizer(model, jms.with_loss_scale(optax.sgd(0.25)))
+      >>> loss_fn = jms.autocast(lambda model, x: model(x).sum(), "mixed")
+      >>> @nnx.jit
+      ... def step(model, optimizer, x):
+      ...     loss, grads = optimizer.value_and_scaled_grad(loss_fn)(model, x)
+      ...     optimizer.update(model, grads)
+      >>> step(model, optimizer, jnp.array([[1.0, 2.0]]))
+      >>> model.kernel[...].tolist()
+      [[0.75], [0.5]]
     """
 
     def __init__(
@@ -50,10 +67,15 @@ class Optimizer(nnx.Optimizer):
     def value_and_scaled_grad(
         self, fun: Callable[..., Any], *, has_aux: bool = False
     ) -> Callable[..., Any]:
-        """`jmp_scale.value_and_scaled_grad` for `fun(model, ...)`, with respect to `wrt`.
+        """Like `jmp_scale.value_and_scaled_grad`, with respect to the variables in `wrt`.
 
-        It also notes the model's statistics as they are now. Without it, a skipped step goes back
-        to those from the last `update`, and so would undo statistics that were loaded since.
+        It also copies the model's statistics before the forward pass. If you compute the gradients
+        another way, a skipped step goes back to the statistics from the last `update`, which undoes
+        any that you have loaded since.
+
+        Args:
+          fun: `fun(model, ...)` returns a scalar loss, or `(loss, aux)` if `has_aux`.
+          has_aux: Whether `fun` also returns auxiliary data.
         """
 
         def wrapped(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +87,13 @@ class Optimizer(nnx.Optimizer):
         return wrapped
 
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:  # type: ignore[override]
-        """Applies scaled gradients to `model`, or on a bad step restores its statistics."""
+        """Updates `model` in place. On a skipped step, it restores the model's statistics instead.
+
+        Args:
+          model: The module.
+          grads: Scaled gradients, as from `value_and_scaled_grad`.
+          **kwargs: Passed on to the optax optimizer.
+        """
         params, state = apply_gradients(
             self.tx,
             self._arrays(grads, self.wrt),

@@ -11,23 +11,26 @@ from jmp_scale.tuning._measure import Sample, Tuner, mean
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchTuner(Tuner):
-    """The settings and state of `tune_batch_size`.
+    """The settings and state of `tune_batch_size`. It is immutable.
 
     Attributes:
-      size: The batch size to use now. It starts at the nearest of `sizes`.
+      size: The batch size to use now. The value that you give is rounded to the nearest of `sizes`.
       min_size: The smallest size.
       max_size: The largest size.
       devices: A number that divides every size. The default is the device count.
       sizes: The sizes to choose from. The default is `devices` times 1, 2, 3, 4, 6, 8, 12 and so
         on. Each size costs one compilation.
-      min_change: The least relative change.
-      max_memory: Shrink when mean memory use passes this, and grow only if it would not.
-      min_throughput: A larger size must keep this share of the best throughput so far.
-      best_throughput: That best, among the sizes that were grown from.
-      too_slow: A size that failed that test, and is not tried again.
-      window: How many samples a mean spans, at most.
-      cool_down: How many samples to drop at the start and after a change.
-      min_samples: How many more a decision needs.
+      min_change: The smallest change, as a share of the size.
+      max_memory: The size shrinks when mean memory use passes this share. It grows only if memory
+        use would stay within it.
+      min_throughput: After growing, the size goes back if throughput falls under this share of
+        `best_throughput`.
+      best_throughput: The best throughput at the smaller sizes. The tuner sets it.
+      too_slow: A size that lost throughput. Neither it nor a larger one is tried again. The tuner
+        sets it.
+      window: The most samples that a mean is taken over.
+      cool_down: How many samples to ignore at the start and after each change.
+      min_samples: How many samples a decision needs after the cool-down.
       changes: The log of changes, each with `sample`, `old`, `new` and `reason`.
     """
 
@@ -67,7 +70,22 @@ class BatchTuner(Tuner):
 
 
 def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:
-    """Returns the tuner after one more sample. Use its `size` for the next batch."""
+    """Returns the tuner after one more sample. Use its `size` for the next batch.
+
+    The learning rate is not adjusted with the size.
+
+    Args:
+      tuner: The tuner so far.
+      sample: The latest measurement. The size shrinks on `memory` alone, but grows only if the
+        samples have `throughput` too.
+
+    Examples:
+      >>> from jmp_scale import tuning
+      >>> tuner = tuning.BatchTuner(size=32, devices=1, cool_down=0, min_samples=1)
+      >>> tuner = tuning.tune_batch_size(tuner, tuning.Sample(memory=0.95))
+      >>> tuner.size, tuner.changes[-1].reason
+      (24, 'memory use 0.95 is over 0.85')
+    """
     tuner = tuner._with(sample)
     if len(tuner.samples) < tuner.min_samples:
         return tuner

@@ -14,11 +14,11 @@ from jmp_scale._targets.api import MemoryAnalysis, planned_bytes
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sample:
-    """One measurement of a run. Leave out what was not measured.
+    """One measurement of a run, for a tuner. Leave out what was not measured.
 
     Attributes:
       memory: The share of the memory that is in use, as from `memory_use`.
-      throughput: Examples a second.
+      throughput: The number of examples processed per second.
       skipped: Whether the step was skipped, or the share skipped since the last sample.
       loss: The training loss.
     """
@@ -47,16 +47,25 @@ def _bytes_used(report: Mapping[str, int], need: MemoryAnalysis | None) -> int:
 
 
 def memory_use(compiled: Any = None, budget: float | None = None) -> float:
-    """The share of the memory that a step needs, on the fullest local device.
+    """Returns the share of the memory that a step needs, on the fullest local device.
 
-    Where the backend reports memory, this is what is in use now, plus the step's temporary memory
-    and those of its results that reuse no donated argument. With no `compiled`, it is the peak so
-    far. Memory that the device has reserved for programs counts too. Where the backend reports
-    nothing, it is the compiled step's whole need.
+    If the device reports its memory, the need is what is in use now, plus the step's temporary
+    memory, plus those of its results that reuse no donated argument. Memory that the device has
+    reserved for programs counts too. A CPU reports nothing, so there the need is that of the
+    compiled step alone, and both arguments are required.
 
     Args:
-      compiled: The step, from `jax.jit(step).lower(...).compile()`.
-      budget: The bytes that count as full. The default is the device's own limit.
+      compiled: The step, from `jax.jit(step).lower(...).compile()`. With None, the result is the
+        device's peak use so far.
+      budget: The number of bytes that counts as full. The default is the device's own limit.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> from jmp_scale import tuning
+      >>> compiled = jax.jit(jnp.negative).lower(jnp.ones(1000)).compile()
+      >>> round(tuning.memory_use(compiled, budget=16_000), 2)  # 4,000 bytes in, and 4,000 out.
+      0.5
     """
     if budget is not None and not budget > 0:
         raise ValueError(f"budget must be a positive number of bytes, got {budget}.")

@@ -20,18 +20,19 @@ _NARROW_TO_WIDE = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrecisionTuner(Tuner):
-    """The settings and state of `tune_precision`.
+    """The settings and state of `tune_precision`. It is immutable.
 
     Attributes:
       dtype: The compute format to use now.
       allowed: The formats to choose from: dtypes, or recipes such as `"int8"`.
-      max_memory: Go narrower when mean memory use passes this.
-      min_quality: Go wider when the quality score falls under this.
-      max_skipping: Go wider after this many samples in a row with skips.
-      rejected: Formats that were left for a wider one, and are not tried again.
-      window: How many samples a mean spans, at most.
-      cool_down: How many samples to drop at the start and after a change.
-      min_samples: How many more a decision needs.
+      max_memory: The tuner moves to fewer bits when mean memory use passes this share.
+      min_quality: The tuner moves to a wider format when quality falls under this. Quality is the
+        share of steps that were applied, times one minus the relative rise of the loss.
+      max_skipping: The tuner moves to a wider format after this many samples in a row with skips.
+      rejected: Formats that were left for a wider one. The tuner does not narrow to them again.
+      window: The most samples that a mean is taken over.
+      cool_down: How many samples to ignore at the start and after each change.
+      min_samples: How many samples a decision needs after the cool-down.
       changes: The log of changes, each with `sample`, `old`, `new` and `reason`.
     """
 
@@ -55,7 +56,23 @@ class PrecisionTuner(Tuner):
 
 
 def tune_precision(tuner: PrecisionTuner, sample: Sample) -> PrecisionTuner:
-    """Returns the tuner after one more sample. If its `dtype` differs, switch to that."""
+    """Returns the tuner after one more sample.
+
+    It only decides. When its `dtype` changes, build a step for that format, and carry the run over
+    with `switch_precision`.
+
+    Args:
+      tuner: The tuner so far.
+      sample: The latest measurement.
+
+    Examples:
+      >>> from jmp_scale import tuning
+      >>> tuner = tuning.PrecisionTuner(dtype="float16", cool_down=0)
+      >>> for _ in range(10):
+      ...     tuner = tuning.tune_precision(tuner, tuning.Sample(skipped=True))
+      >>> tuner.dtype, tuner.changes[-1].reason
+      ('bfloat16', 'overflows persisted for 10 samples')
+    """
     tuner = tuner._with(sample)
     samples, position = tuner.samples, tuner.allowed.index(tuner.dtype)
     is_ready, trouble = len(samples) >= tuner.min_samples, None
@@ -80,12 +97,26 @@ def tune_precision(tuner: PrecisionTuner, sample: Sample) -> PrecisionTuner:
 def switch_precision(state: StepState, init: Callable[..., StepState]) -> StepState:
     """Carries a run over to a step that was built for another precision.
 
-    Parameters (at their master copies' precision), optimizer state, model state and statistics are
-    kept. The loss scale starts afresh, as the new config says.
+    The parameters, with the digits that their master weights hold, are kept. So are the optimizer's
+    state, the model's state and the statistics. The loss scale starts afresh from the new config.
 
     Args:
       state: The state of the old step.
-      init: The `init` of the new one, from `make_train_step` with the same optimizer.
+      init: The `init` of the new step, from `make_train_step` with the same optimizer.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> from jmp_scale import tuning
+      >>> loss_fn, adam = lambda w, x: jnp.sum(x @ w), optax.adam(0.1)
+      >>> old = jms.make_train_step(jms.Config.preset("float16"), loss_fn, adam)
+      >>> new = jms.make_train_step(jms.Config.preset("bfloat16"), loss_fn, adam)
+      >>> state, _ = jax.jit(old.step)(old.init(jnp.ones(2)), jnp.ones((1, 2)))
+      >>> stats = jms.stats(tuning.switch_precision(state, new.init))
+      >>> int(stats.steps), float(stats.loss_scale)
+      (1, 1.0)
     """
     old = state.opt_state
     new = init(master_weights(old, state.params), state.model_state)

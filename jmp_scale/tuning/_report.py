@@ -19,11 +19,26 @@ _ROWS = (
 
 @dataclasses.dataclass(frozen=True)
 class TuningReport(Report):
-    """The means since the last change, the changes, the monitor's counts, and advice.
+    """What `report` returns. Print it for a table. A value that was not measured is None.
 
-    `precision_steps` and `batch_steps` count the samples that each tuner was given, and
-    `steps_since_change` those since either last changed. `settled` is True if every tuner has
-    enough samples to decide and has changed nothing on them, and there is no advice.
+    Attributes:
+      dtype: The precision tuner's current format.
+      batch_size: The batch-size tuner's current size.
+      memory: The mean share of the memory in use, since the last change.
+      headroom: `1 - memory`.
+      throughput: The mean number of examples per second, since the last change.
+      overflow_rate: The share of steps that were skipped: in the whole run if `state` was given,
+        and otherwise in the recent samples.
+      quality: The share of recent steps that were applied, times one minus the loss's relative
+        rise.
+      changes: Every change, in order, each with `sample`, `old`, `new` and `reason`.
+      layers: The `layer_report` of `state`, if that has a monitor.
+      advice: A suggestion for each limit that was passed.
+      precision_steps: The number of samples that the precision tuner was given.
+      batch_steps: The number of samples that the batch-size tuner was given.
+      steps_since_change: The number of samples since either tuner last changed.
+      settled: Whether there is no advice, and every tuner has had enough samples to decide and has
+        changed nothing.
     """
 
     dtype: str | None
@@ -62,16 +77,23 @@ def report(
     min_quality: float = 0.5,
     max_switches: int = 10,
 ) -> TuningReport:
-    """Sums up either tuner, or both.
+    """Sums up what one tuner or both have measured and changed, and gives advice.
 
     Args:
       precision: The precision tuner.
       batch: The batch-size tuner.
       state: The optimizer state, for the whole run's overflow rate and any per-layer counts.
-      max_overflow_rate: Advice is given above this share of skipped steps,
-      max_memory: above this mean memory use,
-      min_quality: under this quality score,
-      max_switches: and after more changes than this.
+      max_overflow_rate: Advice is given if a larger share of the steps were skipped.
+      max_memory: Advice is given if mean memory use is above this share.
+      min_quality: Advice is given if the quality score is under this.
+      max_switches: Advice is given if there were more changes than this.
+
+    Examples:
+      >>> from jmp_scale import tuning
+      >>> tuner = tuning.BatchTuner(size=8, devices=1, cool_down=0)
+      >>> tuner = tuning.tune_batch_size(tuner, tuning.Sample(memory=0.95))
+      >>> tuning.report(batch=tuner).advice
+      ('Memory use is 0.95. Allow smaller batches, and accumulate them.',)
     """
     if not (tuners := [tuner for tuner in (precision, batch) if tuner is not None]):
         raise TypeError("Pass a tuner: report(precision=...), report(batch=...), or both.")
