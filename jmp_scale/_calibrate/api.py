@@ -36,27 +36,52 @@ def calibrate(
 ) -> Calibration:
     """Finds the cheapest mix of formats that keeps a gradient within `tolerance` of float32's.
 
-    It measures the error that each pass of each matmul adds. A pass keeps the policy's format where
-    it can, and otherwise gets 16 bits, or float32. The mix is verified by running it under
-    `autocast`. If no mix is within the tolerance, it warns and reports the widest.
+    Training multiplies three times for each matmul: in the forward pass, for the input's gradient
+    and for the weight's gradient. `calibrate` measures the error that each of these passes adds. A
+    pass keeps the policy's format where it can, and otherwise gets 16 bits, or float32 where those
+    are too few. The mix is then verified by running it under `autocast`. If no mix is within the
+    tolerance, `calibrate` warns and returns the widest.
+
+    The result holds for these weights and for batches like this one, so calibrate again as the
+    model trains. No loss scale is applied: for `"mixed_float16"`, multiply the loss by the scale
+    that you train with.
 
     Args:
-      fun: A loss. A function that returns anything but one scalar, or that JAX cannot differentiate
-        in reverse, is judged by its output. An NNX module, or its method's, counts as argument 0.
-      *args: Its arguments, with a typical batch. They are not changed.
-      policy: A `Policy` or its name.
-      tolerance: The largest relative error, in the norm over all leaves.
-      argnums: The arguments that are differentiated, or None to judge the output. An
+      fun: The loss function. If it returns anything but one scalar, or JAX cannot differentiate it
+        in reverse, the error of its output is measured in place of its gradient's. If it is an NNX
+        module or a method of one, that module counts as argument 0.
+      *args: Its arguments, with real weights and a typical batch. They are not changed.
+      policy: A `Policy` or its name, such as `"mixed_float8_rowwise"`.
+      tolerance: The largest relative error to allow. The error is the norm of the difference from
+        the float32 gradient, divided by the norm of that gradient, over all leaves together.
+      argnums: The arguments that are differentiated, or None to measure the output's error. An
         `nnx.DiffState` picks a module's variables.
       has_aux: Whether `fun` returns `(loss, aux)`.
       progress: Whether to show progress on the standard error stream.
 
     Returns:
-      A report with `error`, `share`, `overrides` and `autocast(fun)`. It prints the worst
-      offenders, and `plot()` draws the error by layer and pass.
+      A `Calibration`. Its `autocast(fun)` returns the function to train with.
 
     Raises:
       ValueError: If the float32 gradient or output is zero or not finite.
+
+    Examples:
+      The first layer adds and then removes a large offset, for which bfloat16 has too few digits.
+
+      >>> import jax.numpy as jnp
+      >>> import numpy as np
+      >>> import jmp_scale as jms
+      >>> def loss(params, x):
+      ...     h = (x + 1000) @ params["first"] - 1000 * params["first"].sum(0)
+      ...     return jnp.mean((h @ params["second"]) ** 2)
+      >>> x, first, second = np.random.default_rng(0).normal(size=(3, 16, 16)).astype("float32")
+      >>> params = {"first": first, "second": second}
+      >>> report = jms.calibrate(loss, params, x, policy="mixed_bfloat16", progress=False)
+      >>> report.overrides
+      {'first': {'forward': 'float32', 'weight_grad': 'float32'}}
+      >>> report.policy_error > 1, report.error < 0.01
+      (True, True)
+      >>> mixed_loss = report.autocast(loss)
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, got {fun!r}. Call calibrate(loss, *args, ...).")

@@ -24,15 +24,16 @@ _LAYER = re.compile(r"[^\d]*\d+")  # A name up to its first number.
 
 @dataclasses.dataclass(frozen=True)
 class Contribution:
-    """One pass of one matmul.
+    """The error that one pass of one matmul adds.
 
     Attributes:
-      pattern: The name that `overrides` has for the matmul.
-      module: Its scope or its weight, if it has either.
-      line: The file and line that it was written at.
+      pattern: The key that selects this matmul in `overrides`.
+      module: Its scope or its weight's path, or an empty string if it has neither.
+      line: Its `file:line` in your code.
       pass_name: `"forward"`, `"input_grad"` or `"weight_grad"`.
-      flops: Its work, over all trips of a scan.
-      error: The error if it alone ran as the policy has it. The squares of these add up.
+      flops: The operations in this pass, over all iterations of a scan.
+      error: The relative error if this pass alone ran in the policy's format. The squares of these
+        errors add up to about the square of the whole error.
       format: The format that was chosen for it.
     """
 
@@ -46,11 +47,13 @@ class Contribution:
 
     @property
     def name(self) -> str:
+        """The module, with the matmul's number if the module has several."""
         is_known = self.module and self.pattern.startswith("#")
         return f"{self.module} {self.pattern}" if is_known else self.module or self.pattern
 
     @property
     def layer(self) -> str:
+        """The name up to its first number, such as `blocks/3`. The report groups by this."""
         return found[0] if (found := _LAYER.match(self.name)) else self.name
 
 
@@ -64,17 +67,20 @@ def _together(parts: Sequence[Contribution]) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Calibration(Report):
-    """A mix of formats. Errors are relative to true float32, in the norm over all leaves.
+    """What `calibrate` returns: a format for each pass of each matmul, which together are the mix.
+
+    Printing it shows the passes that add the most error, and a table of the error by layer and
+    pass. Every error is relative to a run with all operations in float32.
 
     Attributes:
-      error: That of the mix, as `autocast` ran it. It is infinite if the result was not finite.
+      error: The error of the mix, run under `autocast`. It is infinite if a result is not finite.
       share: The share of the FLOPs of all three passes that run in the policy's format.
-      overrides: The mix, for `autocast` or `Config`. It is plain JSON.
-      shares: The share of each format.
-      policy_error: The error that the policy's matmuls give with no overrides.
+      overrides: The mix, as the `overrides` of `autocast` or `Config`. It is plain JSON.
+      shares: The share of the FLOPs that run in each format.
+      policy_error: The error of the policy with no overrides.
       tolerance: The largest error that was allowed.
-      judged_by: `"gradient"` or `"output"`.
-      policy: The policy.
+      judged_by: Whose error was measured: the `"gradient"` or the `"output"`.
+      policy: The policy that was calibrated.
       contributions: Each pass of each matmul that the policy changes, in program order.
     """
 
@@ -90,11 +96,11 @@ class Calibration(Report):
 
     @property
     def met(self) -> bool:
-        """Whether the mix is within the tolerance. If no mix is, this is the widest."""
+        """Whether the error is within the tolerance. If not, the mix is the widest there is."""
         return self.error <= self.tolerance
 
     def autocast(self, fun: Callable[..., Any], **options: Any) -> Autocast:
-        """Returns `autocast(fun, policy, overrides=overrides, **options)`."""
+        """Applies the mix, as `autocast(fun, policy, overrides=overrides, **options)` does."""
         return autocast(fun, self.policy, overrides=self.overrides, **options)
 
     def to_dict(self) -> dict[str, Any]:
@@ -102,6 +108,7 @@ class Calibration(Report):
         return {**Report.to_dict(plain), "met": self.met}
 
     def verdict(self) -> str:
+        """Returns the result in a sentence or two. The printed report starts with it."""
         error, tolerance = _percent(self.error), _percent(self.tolerance)
         if not self.met:
             return (
@@ -148,7 +155,7 @@ class Calibration(Report):
         return "\n".join([*lines, f"\n{self._legend()}:", table(("layer", *passes), layers)])
 
     def plot(self) -> "Figure":
-        """Returns a Matplotlib figure that maps the error by layer and pass."""
+        """Returns a Matplotlib map of the error by layer and pass. It needs the extra `plot`."""
         if not self.contributions:
             raise ValueError("The policy changes no matmul, so there is nothing to draw.")
         passes, cells = self._cells()

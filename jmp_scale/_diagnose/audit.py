@@ -64,14 +64,19 @@ def _some(names: Sequence[str]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Audit(Report):
-    """The ranges of some values. Its methods take a format, and default to float16.
+    """What `audit` and `audit_function` return: the ranges of some values, and verdicts on formats.
 
-    The audit of a function also runs its gradient in a format, the first time that it is asked
-    about it. A format may be a recipe, such as `"int8"`, whose range counts as bfloat16's.
+    Each method's `dtype` is the format to judge, and defaults to float16. It may be a dtype, a
+    recipe such as `"int8"`, or a policy or its name. A recipe scales its operands into range, so
+    its range counts as bfloat16's.
+
+    The audit of a function also runs the gradient in a format, the first time that you ask about
+    that format. This run is called a trial.
 
     Attributes:
-      ranges: One `Range` for each leaf, or for each layer, depth and kind of value.
-      patterns: The names among them that `autocast`'s `overrides` can match.
+      ranges: One `Range` for each leaf of a pytree, or for each layer, depth and kind of value in a
+        function.
+      patterns: The names in `ranges` that `autocast`'s `overrides` can match.
     """
 
     ranges: tuple[Range, ...]
@@ -92,9 +97,9 @@ class Audit(Report):
         return {**vars(self), "_subject": None}
 
     def suggested_scale(self, dtype: Any = "float16") -> float:
-        """The largest power of two, up to 2**24, at which the gradients have a 4-fold headroom.
+        """Returns the largest loss scale at which the gradients stay under a quarter of the limit.
 
-        For a pytree, its values are taken to be the gradients.
+        It is a power of two, and at most 2**24. The values of a pytree are taken to be gradients.
         """
         rows = [row for row in self.ranges if row.kind.endswith(("gradient", "value"))]
         if not (largest := max((row.largest for row in rows), default=0.0)):
@@ -114,9 +119,9 @@ class Audit(Report):
         return list(dict.fromkeys(row.name for row in rows if row.kind.startswith(kind)))
 
     def trial(self, dtype: Any = "float16") -> Trial | None:
-        """How the gradient under `autocast` compares with float32's, at the suggested scale.
+        """Compares the gradient under `autocast`, at the suggested scale, with float32's.
 
-        It is None for a pytree, and for a format that is not narrower than float32.
+        It returns None for the audit of a pytree, and for a format that is as wide as float32.
         """
         if (name := format_name(dtype)) in self._trials or not _range_of(name).reduced:
             return self._trials.get(name)
@@ -132,10 +137,10 @@ class Audit(Report):
         return self._trials.get(name)
 
     def at_risk(self, dtype: Any = "float16") -> tuple[str, ...]:
-        """The leaves or layers that the format would spoil, the worst first.
+        """Returns the names of the leaves or layers that the format would spoil, the worst first.
 
-        They would overflow, lose over 1% of their norm to underflow, or by their rounding put the
-        gradient out of tolerance. A function's gradients are judged at the suggested scale.
+        These would overflow, lose over 1% of their norm to underflow, or be rounded so much that the
+        gradient is out of tolerance. A function's gradients are judged at the suggested scale.
         """
         names = self._out_of_range(dtype)
         if (trial := self.trial(dtype)) and not trial.accurate:
@@ -144,11 +149,11 @@ class Audit(Report):
         return tuple(dict.fromkeys(names))
 
     def is_safe(self, dtype: Any = "float16") -> bool:
-        """Whether everything is in range if cast, and `autocast` gives an accurate gradient."""
+        """Whether every value is in the format's range, and its trial, if any, is accurate."""
         return not (self._out_of_range(dtype) or self.at_risk(dtype))
 
     def overrides(self, dtype: Any = "float16") -> dict[str, str]:
-        """The `overrides` that `autocast` needs. They have been tried."""
+        """Returns the `overrides` that made the gradient accurate in the format's trial."""
         if trial := self.trial(dtype):
             return trial.remedy.overrides if trial.remedy else {}
         # A stored audit may hold ranges only.
@@ -226,7 +231,27 @@ class Audit(Report):
 
 
 def audit(tree: PyTree) -> Audit:
-    """Measures the range of each floating-point leaf of `tree`, on the host."""
+    """Measures the range of each floating-point leaf of a pytree, to show which formats it fits.
+
+    It runs on the host, so call it outside `jax.jit`. Ranges say nothing about rounding: to find
+    out whether a format has enough digits for a model, use `audit_function`.
+
+    Args:
+      tree: Any pytree, such as parameters, gradients or a batch.
+
+    Returns:
+      An `Audit` with a row for each floating-point leaf.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> tree = {"huge": jnp.full(3, 1e5), "plain": jnp.ones(3), "tiny": jnp.full(3, 1e-9)}
+      >>> report = jms.audit(tree)
+      >>> report.at_risk("float16")
+      ('huge', 'tiny')
+      >>> report.is_safe("bfloat16")
+      True
+    """
     rows = []
     for path, leaf in jax.tree.leaves_with_path(tree):
         if isinstance(leaf, jax.core.Tracer):
@@ -246,19 +271,41 @@ def audit_function(
     has_aux: bool = False,
     tolerance: float = TOLERANCE,
 ) -> Audit:
-    """Measures the ranges of a loss's activations and gradients, and what rounding does to them.
+    """Finds out whether a loss is safe in a narrow format, and which layers must stay in float32.
 
-    Ranges are computed in float32, whatever casts `fun` has, so that one overflow does not hide
-    the others. Values under -1e37 are taken for masks and left out. It runs on the host, one
-    operation at a time.
+    It measures the range of each layer's activations and gradients. These are computed in float32,
+    whatever casts `fun` has, so that one overflow does not hide the others. Values under -1e37 are
+    taken for masks and left out. When you ask the result about a format, it also runs the gradient
+    in that format and compares it with float32's.
+
+    It runs one operation at a time, so it is far slower than a training step. Call it outside
+    `jax.jit`. The verdict holds for the weights and the batch that you give.
 
     Args:
-      fun: Returns a scalar loss, or `(loss, aux)` if `has_aux`. A result of `autocast` is tried in
-        its own format with the options that it has.
-      *args: Its arguments. The audit keeps a copy.
-      argnums: Which of them are differentiated. An `nnx.DiffState` picks a module's variables.
-      has_aux: Whether `fun` also returns auxiliary data.
+      fun: The loss function. If it is a result of `autocast`, its own format is tried with the
+        options that `autocast` was given.
+      *args: Its arguments. The audit keeps a copy of them.
+      argnums: Which arguments are differentiated. An `nnx.DiffState` picks a module's variables.
+      has_aux: Whether `fun` returns `(loss, aux)`.
       tolerance: The largest relative error of the gradient that counts as safe.
+
+    Returns:
+      An `Audit` with rows for each layer.
+
+    Examples:
+      The input of this layer is beyond 65504, the largest float16.
+
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> def loss(w, x):
+      ...     with jax.named_scope("head"):
+      ...         return jnp.mean(x @ w)
+      >>> report = jms.audit_function(loss, jnp.ones((16, 16)), jnp.full((16, 16), 1e5))
+      >>> report.is_safe("float16"), report.is_safe("bfloat16")
+      (False, True)
+      >>> report.overrides("float16")
+      {'head': 'float32'}
     """
     if not 0 < tolerance < math.inf:
         raise ValueError(f"tolerance must be a positive share, such as 0.05, got {tolerance!r}.")

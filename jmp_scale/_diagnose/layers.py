@@ -14,14 +14,15 @@ from jmp_scale._scaling.state import decode_name
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """One layer's recent gradients.
+    """The recent gradients of one layer. Leaves with the same parent make a layer.
 
     Attributes:
-      name: The path that its leaves share, followed in a scanned stack by the depth, as `[3]`.
+      name: The path that its leaves share. In a scanned stack the depth follows, as in `block[3]`.
       norms: Its unscaled gradient norms in the last 50 finite steps, oldest first.
-      mean_norm: Their mean, or None before the first.
-      overflows: The steps in which its gradient was not finite.
-      underflows: The non-zero values of its scaled gradients that float16 would round to zero.
+      mean_norm: Their mean, or None before the first finite step.
+      overflows: The number of steps in which its gradient was not finite.
+      underflows: The number of non-zero values in its scaled gradients that float16 would round to
+        zero.
       flag: `"exploding"`, `"vanishing"` or None.
     """
 
@@ -41,7 +42,11 @@ def _trouble(layer: Layer) -> tuple[int, bool, float, int]:
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport(Report):
-    """A `Layer` for each layer, in the parameters' order. The text puts the worst first."""
+    """What `layer_report` returns. Printing it shows the worst layers first.
+
+    Attributes:
+      layers: A `Layer` for each layer, in the parameters' order.
+    """
 
     layers: tuple[Layer, ...]
 
@@ -52,12 +57,40 @@ class LayerReport(Report):
 
 
 def layer_report(state: PyTree, *, exploding: float = 10.0, vanishing: float = 0.01) -> LayerReport:
-    """Reads the monitor that `with_loss_scale(..., monitor=True)` keeps. It runs on the host.
+    """Shows which layers have exploding, vanishing or overflowing gradients.
+
+    It reads the record that `with_loss_scale(..., monitor=True)` keeps in the optimizer state. It
+    runs on the host, so call it outside `jax.jit`.
 
     Args:
       state: The optimizer state.
-      exploding: A layer whose mean gradient norm is over this is flagged.
-      vanishing: So is one whose mean is under this.
+      exploding: A layer whose mean gradient norm is over this is flagged as exploding.
+      vanishing: A layer whose mean gradient norm is under this is flagged as vanishing.
+
+    Returns:
+      A `LayerReport`.
+
+    Raises:
+      ValueError: If the optimizer was made without `monitor`.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import optax
+      >>> import jmp_scale as jms
+      >>> params = {"body": {"w": jnp.ones(4)}, "head": {"w": jnp.ones(4)}}
+      >>> loss = lambda p: jnp.sum(p["body"]["w"] + 50 * p["head"]["w"])
+      >>> tx = jms.with_loss_scale(optax.sgd(0.1), monitor=True)
+      >>> @jax.jit
+      ... def step(params, state):
+      ...     _, grads = jms.value_and_scaled_grad(loss, state)(params)
+      ...     return tx.update(grads, state, params)
+      >>> _, state = step(params, tx.init(params))
+      >>> print(jms.layer_report(state))
+      layer  mean norm  overflows  underflows  flag
+      -----  ---------  ---------  ----------  ---------
+      head   100        0          0           exploding
+      body   2          0          0
     """
     if not 0 <= vanishing <= exploding:
         raise ValueError(f"vanishing ({vanishing}) must be from 0 to exploding ({exploding}).")

@@ -30,23 +30,24 @@ Cause = Literal["loss_scale", "precision", "input", "float32"]
 
 @dataclasses.dataclass(frozen=True)
 class OverflowReport(Report):
-    """Where a non-finite value was born. If `finite`, the fields on the fault are empty.
+    """What `explain_overflow` returns. If `finite` is true, the fields on the fault are empty.
 
     Attributes:
-      finite: Whether the loss and the gradients are fine.
-      loss_scale: The scale that was tried.
-      location: `file:line` in the user's code.
-      scope: The module path or named scope. Where there is none, the path of the weights.
-      phase: `"forward"` or `"backward"`.
-      operation: The JAX primitive.
+      finite: Whether the loss and the gradients are finite.
+      loss_scale: The loss scale that was tried.
+      location: The `file:line` in your code of the operation that made the first bad value.
+      scope: Its module path or named scope. Where there is none, the path of the nearest weights.
+      phase: The pass that it is in: `"forward"` or `"backward"`.
+      operation: What it is, such as `"exp"` or `"cast to float16"`.
       iterations: The index in each enclosing scan or while loop, outermost first.
-      inputs: The types and ranges of the operation's inputs.
-      result: The same for its result.
-      cause: `"loss_scale"`, `"precision"`, `"input"`, or `"float32"` for a fault that it has too.
+      inputs: The type and range of each of the operation's inputs.
+      result: The type and range of its result.
+      cause: `"input"` if the data is not finite, `"loss_scale"` if a lower scale cures it,
+        `"precision"` if running in float32 cures it, or `"float32"` if it happens in float32 too.
       remedy: What to do. A scale, a policy or a part to keep in float32 is named only if it was
         tried and worked.
       depth: The index in each enclosing scan over layers, outermost first.
-      matmuls: The matmuls whose rounding causes the fault, which may show only further on.
+      matmuls: The matmuls whose rounding causes the fault. They may come well before `location`.
     """
 
     finite: bool
@@ -190,18 +191,39 @@ def explain_overflow(
     argnums: Argnums = 0,
     has_aux: bool = False,
 ) -> OverflowReport:
-    """Finds the operation where the NaN or infinity that reaches a loss or its gradient is born.
+    """Finds the operation that first makes a loss or its gradient NaN or infinite, and a remedy.
 
-    It runs both passes on the host, one operation at a time, so it is far slower than a step.
-    Non-finite values that never reach the result, such as a `-inf` mask, are not blamed.
+    It runs both passes one operation at a time, so it is far slower than a training step. Call it
+    outside `jax.jit`. Non-finite values that never reach the result, such as a `-inf` mask, are not
+    blamed.
 
     Args:
-      fun: The loss as the step calls it, with its `autocast` or casts.
+      fun: The loss function as the step calls it, with its `autocast` or casts.
       *args: The arguments that failed. NNX modules among them are not changed.
-      state: A loss scale, or any optimizer state with one inside. None means a scale of 1.
-        An `nnx.Optimizer` also says which variables are trained.
+      state: A loss scale, or an optimizer state with one inside. Give the state from before the
+        failed step, since a skip lowers the scale. None means a scale of 1. An `nnx.Optimizer` also
+        says which variables are trained.
       argnums: Which arguments are differentiated. An `nnx.DiffState` picks a module's variables.
       has_aux: Whether `fun` returns `(loss, aux)`.
+
+    Returns:
+      An `OverflowReport`. Printing it shows the line, the operation's inputs and the remedy.
+
+    Examples:
+      The input of this layer is beyond 65504, the largest float16.
+
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> def loss(w, x):
+      ...     with jax.named_scope("head"):
+      ...         return jnp.mean(x @ w)
+      >>> w, x = jnp.ones((16, 16)), jnp.full((16, 16), 1e5)
+      >>> report = jms.explain_overflow(jms.autocast(loss, "mixed_float16"), w, x)
+      >>> report.scope, report.phase, report.cause
+      ('head', 'forward', 'precision')
+      >>> "overrides={'head': 'float32'}" in report.remedy
+      True
     """
     program = gradient_program(fun, args, argnums, has_aux, state)
     scale = 1.0 if state is None else float(np.ravel(current_scale(state))[0])

@@ -35,13 +35,21 @@ _SHORTEST = 0.002  # Seconds. A shorter step mostly measures the dispatch.
 
 @dataclasses.dataclass(frozen=True)
 class PolicyProfile:
-    """The loss and its gradient under one policy. `gradient_error` is relative to true float32.
+    """The cost and the error of a loss and its gradient under one policy.
 
-    The float32 row is the function as written, so on an accelerator it shows the error of TF32 or
-    of the TPU's default precision.
-
-    For a target, `step_seconds` is the roofline time of `estimate`, and is infinite if the compiler
-    refused the program. `loss_scale` and `gradient_error` are NaN if only shapes were given.
+    Attributes:
+      policy: The policy's name.
+      loss_scale: The loss scale that was used, which is 1 unless the policy needs one. It is NaN if
+        only shapes were given.
+      step_seconds: The median time of the loss and its gradient. For a target it is the roofline
+        time of `estimate`, and is infinite if the compiler refused the program.
+      compile_seconds: The time taken to trace and compile it.
+      saved_bytes: The bytes that JAX keeps for the backward pass.
+      xla_temporary_bytes: The temporary memory that XLA plans, or None if it does not say.
+      gradient_error: The gradient's error, relative to a run with all operations in float32. The
+        float32 row is the function as written, so on an accelerator it shows the error of TF32 or
+        of the TPU's default precision. It is NaN if only shapes were given.
+      estimate: For a target, the whole report of `estimate`. Otherwise None.
     """
 
     policy: str
@@ -56,7 +64,14 @@ class PolicyProfile:
 
 @dataclasses.dataclass(frozen=True)
 class Profile(Report):
-    """A row for each policy, float32 first, and the one to use with the reason."""
+    """What `profile` returns. Printing it shows a table and the recommendation.
+
+    Attributes:
+      device: The kind of device that the costs are for.
+      policies: A `PolicyProfile` for each policy, with float32 first.
+      recommended: The name of the policy to use.
+      reason: Why that one was chosen.
+    """
 
     device: str
     policies: tuple[PolicyProfile, ...]
@@ -290,19 +305,37 @@ def profile(
     tolerance: float = 0.05,
     target: str | None = None,
 ) -> Profile:
-    """Times and checks a loss's gradient under each policy, on this machine or for a target.
+    """Compares the time, memory and error of a loss's gradient under several policies.
+
+    It recommends the fastest policy whose gradient is within `tolerance` of float32's, or float32
+    if none is clearly faster. Give it a batch of the real size, because a step of under 2 ms is too
+    short to time. The optimizer's update is not included.
 
     Args:
-      fun: The float32 loss.
-      *args: Real parameters and a real batch. With a `target`, `jax.ShapeDtypeStruct`s will do;
-        then nothing is run, and no error is measured.
-      policies: The policies to compare with float32. Any recipe may be among them.
+      fun: The float32 loss function. It must not call `autocast` inside.
+      *args: Its arguments, with real weights and a real batch. With a `target`,
+        `jax.ShapeDtypeStruct`s will do. Nothing is then run, and no error is measured.
+      policies: The policies, or their names, to compare with float32.
       argnums: Which arguments are differentiated. An `nnx.DiffState` picks a module's variables.
       has_aux: Whether `fun` returns `(loss, aux)`.
-      repeats: How many timed runs each gets. They take turns, and the median counts.
-      tolerance: The largest relative gradient error that the recommendation accepts.
+      repeats: How many times each policy is timed. The policies take turns, and the median counts.
+      tolerance: The largest relative error of the gradient that the recommendation accepts.
       target: An accelerator, as for `estimate`. Time and memory then come from its compiler and
         are not measured. The errors still come from a run on this machine.
+
+    Returns:
+      A `Profile`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import numpy as np
+      >>> import jmp_scale as jms
+      >>> w, x = np.random.default_rng(0).normal(size=(2, 16, 16)).astype("float32")
+      >>> loss = lambda w, x: jnp.mean((x @ w) ** 2)
+      >>> report = jms.profile(loss, w, x, policies=["mixed_bfloat16"])
+      >>> full, mixed = report.policies
+      >>> mixed.saved_bytes < full.saved_bytes, mixed.gradient_error < 0.01
+      (True, True)
     """
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}.")

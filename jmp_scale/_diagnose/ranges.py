@@ -28,20 +28,21 @@ def overflow_threshold(f: NumberFormat) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """A summary of some values. A complex value counts as two.
+    """One row of an `Audit`: a summary of some values. A complex value counts as two.
 
     Attributes:
       name: A leaf's path, a layer's scope, or `file:line` for code outside any scope.
-      kind: `"value"`, `"activation"`, `"gradient"`, `"matmul input"` or `"matmul gradient"`.
-      count: How many values there are; 0 for an empty leaf.
-      nonfinite: How many are NaN or infinite. The other fields leave them out.
-      min: The lowest value, or None.
-      max: The highest value, or None.
+      kind: `"value"` for a leaf. For a layer, `"activation"`, `"gradient"`, `"matmul input"` or
+        `"matmul gradient"`.
+      count: How many values there are, which is 0 for an empty leaf.
+      nonfinite: How many are NaN or infinite. The fields below leave those out.
+      min: The lowest value, or None if there is none.
+      max: The highest value, or None if there is none.
       norm: The Euclidean norm.
-      histogram: For each exponent e, the number of magnitudes from 2**e up to 2**(e + 1).
-      shares: For each format, the shares of the non-zero values that would `"overflow"`, go
-        `"subnormal"` or `"vanish"`.
-      depth: Its index in each enclosing scan over layers, outermost first.
+      histogram: For each exponent `e`, the number of magnitudes from `2**e` up to `2**(e + 1)`.
+      shares: For each format, the shares of the non-zero values that would `"overflow"`, become
+        `"subnormal"`, or `"vanish"` by rounding to zero.
+      depth: The layer's index in each enclosing scan over layers, outermost first.
     """
 
     name: str
@@ -119,13 +120,28 @@ class RangeCounter:
 
 
 def round_trip(tree: T, dtype: Any, *, saturate: bool = False) -> T:
-    """Rounds the floating-point arrays of `tree` through a format and back to their own dtypes.
+    """Rounds the floating-point arrays of a pytree to a format, and casts them back.
+
+    Use it to see what a cast would do to some values. XLA may drop a cast that is undone at once,
+    but this one also rounds under `jax.jit`.
 
     Args:
       tree: Any pytree. Complex values are rounded by component.
-      dtype: The format.
-      saturate: Whether finite values beyond its range become its largest. If not they become
-        infinite, or NaN in e4m3fn.
+      dtype: The format, as a dtype or its name.
+      saturate: Whether finite values beyond the format's range become its largest value. If not,
+        they become infinite, or NaN in `float8_e4m3fn`, which has no infinity.
+
+    Returns:
+      A pytree with the same structure and dtypes.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> x = jnp.array([2049.0, 1e5, 1e-8])
+      >>> jms.round_trip(x, "float16").tolist()
+      [2048.0, inf, 0.0]
+      >>> jms.round_trip(x, "float16", saturate=True).tolist()
+      [2048.0, 65504.0, 0.0]
     """
     target = number_format(dtype).dtype
 

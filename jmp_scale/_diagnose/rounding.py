@@ -13,17 +13,18 @@ from jmp_scale._precision.policy import Policy
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """What came of running the gradient in one format. Errors are relative to float32.
+    """The result of running an audited gradient in one format. Errors are relative to float32.
 
     Attributes:
-      dtype: The format.
-      accurate: Whether the gradient is within the tolerance, and each leaf within ten times that.
-      gradient_error: The whole gradient's error; infinite if it or the loss is not finite.
-      worst_leaf: The leaf that is furthest off, among those with over 0.1% of the norm.
-      worst_leaf_error: Its error.
-      remedy: The `patterns` and `lines` to keep in float32, or None if nothing that was tried made
-        it accurate.
-      remedied_error: The gradient's error with them in float32.
+      dtype: The format's name.
+      accurate: Whether the gradient is within the tolerance, and each leaf is within ten times
+        the tolerance.
+      gradient_error: The whole gradient's error. It is infinite if the gradient or the loss is not
+        finite.
+      worst_leaf: The leaf with the largest error, among those with over 0.1% of the whole norm.
+      worst_leaf_error: That leaf's error.
+      remedy: What to keep in float32, or None if nothing that was tried made the gradient accurate.
+      remedied_error: The gradient's error with that remedy.
     """
 
     dtype: str

@@ -42,13 +42,19 @@ class Error(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Remedy:
-    """Code that was run in float32: `autocast` patterns, unescaped, and source lines."""
+    """The parts of a function to keep in float32. It is empty if none need be.
+
+    Attributes:
+      patterns: The scopes or weights' paths of matmuls, which `overrides` can select.
+      lines: The `file:line` of other code, to wrap in `full_precision`.
+    """
 
     patterns: tuple[str, ...] = ()
     lines: tuple[str, ...] = ()
 
     @property
     def overrides(self) -> dict[str, str]:
+        """The patterns, as the `overrides` of `autocast`."""
         return {glob.escape(name): "float32" for name in self.patterns}
 
     def __str__(self) -> str:

@@ -36,35 +36,46 @@ def estimate(
 ) -> Estimate:
     """Compiles `fun(*args)` for an accelerator, and reports what it would cost. Nothing is run.
 
-    The memory is what the compiler plans. The time is a roofline from the device's published
-    peaks, so a real step is slower: use it to compare two programs.
-
-    Example:
-      >>> import jax, jax.numpy as jnp, jmp_scale as jms
-      >>> x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-      >>> report = jms.estimate(jnp.matmul, x, x)  # Or with target="h100".
-      >>> report.fits, report.flops == 2 * 1024**3, report.matmuls[0].operands
-      (True, True, ('float32', 'float32'))
+    The accelerator need not be present: with `target="h100"`, any Linux machine that has the GPU
+    compiler installed will do. The memory figures are the compiler's own plan. The time is a
+    roofline, which assumes that every kernel reaches the device's published peak rates. A real step
+    is slower, so use the time only to compare two programs.
 
     Args:
       fun: Any function that JAX can trace, such as a gradient or a whole training step.
-      *args: Pytrees of arrays or `jax.ShapeDtypeStruct`s, or NNX modules. Other values are static.
-        A leaf with a `NamedSharding`, whose mesh may be an `AbstractMesh`, is sharded in the same
-        way on the target. Any other leaf is on every device whole.
-      target: "a100", "h100", "h200" or "b200", which need the extra "gpu-compiler"; "v5e", "v5p",
-        "v6e" or "tpu7x", which need "tpu-compiler"; or None for the attached device.
+      *args: Its arguments: pytrees of arrays or `jax.ShapeDtypeStruct`s, or NNX modules. Other
+        values are static. A leaf with a `NamedSharding`, whose mesh may be an `AbstractMesh`, is
+        sharded in the same way on the target. Any other leaf is replicated.
+      target: `"a100"`, `"h100"`, `"h200"` or `"b200"`, which need the extra `gpu-compiler`;
+        `"v5e"`, `"v5p"`, `"v6e"` or `"tpu7x"`, which need `tpu-compiler`; or None for the attached
+        device.
       donate_argnums: The arguments whose memory the results may reuse, as for `jax.jit`. Give them
         here even if `fun` is already jitted with them.
       devices: How many devices share the work. The default is the size of the arguments' mesh, or
-        of the current one, or else 1. Where there is no mesh, `fun` is traced under one with the
-        single axis "data".
+        of the current mesh, or else 1. If there is no mesh, `fun` is traced under one with the
+        single axis `"data"`.
 
     Returns:
-      A report with `peak_bytes`, `temporary_bytes`, `fits`, `bytes_moved`, `seconds`, `kernels`,
-      `matmuls` and `collectives`, each for one device.
+      An `Estimate` of the memory, memory traffic and time on one device, which lists the kernels,
+      matmuls and collectives.
 
     Raises:
       ImportError: If the target's compiler is not installed.
+
+    Examples:
+      A matmul of two 4 MiB matrices, compiled for the attached device from their shapes alone:
+
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jmp_scale as jms
+      >>> x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+      >>> report = jms.estimate(jnp.matmul, x, x)
+      >>> report.peak_bytes // 2**20, report.fits
+      (12, True)
+      >>> report.flops == 2 * 1024**3
+      True
+      >>> report.matmuls[0].operands
+      ('float32', 'float32')
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, got {type(fun).__name__}.")

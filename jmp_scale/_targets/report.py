@@ -11,7 +11,17 @@ _SHOWN = 8
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One kernel. Its bytes, operations and time are sums over its `runs`."""
+    """One kernel of a compiled program.
+
+    Attributes:
+      name: Its name in the compiled HLO.
+      operation: The JAX operation that it mainly computes, with the scopes around it.
+      source: The `file:line` of that operation in your code, if it has one.
+      runs: How often it is launched, counting every iteration of a loop.
+      bytes_moved: The bytes that it reads and writes, over all its runs.
+      flops: The operations in its matmuls and convolutions, over all its runs.
+      seconds: Its roofline time over all its runs, or None if the device's rates are unknown.
+    """
 
     name: str
     operation: str
@@ -27,15 +37,17 @@ class CompiledMatmul:
     """A matmul or a convolution, as it was compiled.
 
     Attributes:
-      kind: "matmul" or "convolution".
+      kind: `"matmul"` or `"convolution"`.
       operation: JAX's name for it, with the scopes around it.
-      source: The user's `file:line`.
-      requested: Its operands' types in the program, or None if the compiler made it up.
-      operands: The types that the kernel takes.
-      result: The type that it gives.
-      arithmetic: The format in which the hardware multiplies, such as "tf32" or "float8".
-      widened: Whether that is wider than both requested types.
-      runs: How often it runs.
+      source: Its `file:line` in your code, if it has one.
+      requested: The dtypes of its operands in the program that JAX gave to the compiler, or None if
+        the compiler introduced the matmul.
+      operands: The dtypes of the operands that the compiled kernel takes.
+      result: The dtype of its result.
+      arithmetic: The format in which the hardware multiplies, such as `"tf32"` or `"float8"`.
+      widened: Whether that format is wider than both requested dtypes. If so, the narrow operands
+        do not make the multiplication faster.
+      runs: How often it runs, counting every iteration of a loop.
       flops: Its operations, over all its runs.
     """
 
@@ -53,7 +65,15 @@ class CompiledMatmul:
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """An exchange between devices. `bytes` is its larger side on one device, over all its runs."""
+    """An exchange of data between devices.
+
+    Attributes:
+      kind: XLA's name for it, such as `"all-reduce"`.
+      source: Its `file:line` in your code, if it has one.
+      dtypes: The dtypes of what it sends.
+      runs: How often it runs, counting every iteration of a loop.
+      bytes: The larger of its input and its output on one device, over all its runs.
+    """
 
     kind: str
     source: str | None
@@ -64,27 +84,29 @@ class Collective:
 
 @dataclasses.dataclass(frozen=True)
 class Estimate(Report):
-    """What a compiler made of a function. Every figure is for one device, and none was measured.
+    """What `estimate` returns. Every figure is for one device, and is compiled, not measured.
 
-    A TPU's compiler refuses a program that does not fit, and says only how much it needed. The
-    figures that are then unknown are None.
+    A TPU's compiler refuses a program that does not fit, and says only how much memory it needed.
+    The figures that are then unknown are None.
 
     Attributes:
       target: The kind of device.
       devices: How many of them share the work.
-      memory_bytes: The memory of each.
-      peak_bytes: Arguments, results and temporary memory. A donated argument counts once.
+      memory_bytes: The memory of each, or None if that is unknown.
+      peak_bytes: The arguments, results and temporary memory. A donated argument counts once.
       fits: Whether `peak_bytes` is within `memory_bytes`.
-      temporary_bytes: What the program needs beyond its arguments and results.
-      bytes_moved: What its kernels read and write.
+      temporary_bytes: The memory that the program needs beyond its arguments and results.
+      bytes_moved: The bytes that its kernels read and write.
       flops: The operations in its matmuls and convolutions.
-      seconds: The roofline time, or None for a device whose rates are unknown.
-      kernels: The kernels that those totals count, dearest first.
+      seconds: The roofline time, in which every kernel runs at the device's peak rates. It is None
+        if those rates are unknown.
+      kernels: The kernels that those totals count, costliest first.
       matmuls: Every matmul and convolution, in program order.
-      collectives: Every collective, in program order.
-      conditionals: How many the program has. The totals count the dearest branch of each.
-      unknown_loops: How many loops have no fixed length. The totals count one trip of each.
-      basis: Says that the figures were compiled, not run.
+      collectives: Every exchange between devices, in program order.
+      conditionals: How many conditionals the program has. The totals count the branch of each that
+        moves the most bytes.
+      unknown_loops: How many loops have no fixed length. The totals count one iteration of each.
+      basis: The text "compiled, not run", so that a stored report says where its figures came from.
       uncompiled_matmuls: How many block-scaled matmuls there are that only NVIDIA's driver can
         compile. The totals count their operands, results and arithmetic, but not cuDNN's scratch
         memory or its reordering of their scales.

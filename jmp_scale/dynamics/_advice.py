@@ -61,16 +61,16 @@ class Finding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Advice:
-    """One recommendation.
+    """One recommendation of an `Analysis`.
 
     Attributes:
-      priority: 1 is the most urgent, and 4 is no fault.
-      category: What it is about.
+      priority: From 1, the most urgent, to 4, which is a remark and not a fault.
+      category: What it is about, such as `"divergence"` or `"overfitting"`.
       evidence: What the log shows.
       action: What to do.
-      effect: What to expect.
-      impact: The most that it can be expected to gain, from 0 to 1: the share of the loss, the
-        steps, the speed or the memory that the finding costs in this run.
+      effect: What to expect from that.
+      impact: The share of the loss, the steps, the speed or the memory that the finding costs in
+        this run, from 0 to 1. The action can gain at most this much.
     """
 
     priority: int

@@ -19,29 +19,34 @@ _CATEGORIES = {"diverging": "divergence", "oscillating": "oscillation", "converg
 
 @dataclasses.dataclass(frozen=True)
 class Analysis(Report):
-    """The verdict on a run.
+    """What `analyze` returns. Printing it shows the verdict and the advice.
 
     Attributes:
-      run: The curves, and how they were read.
-      status: Converging, converged, plateau, oscillating, diverging or unknown.
+      run: The curves that were judged, and how they were read.
+      status: `"converging"` if the loss is falling, `"converged"` if it is flat after a real fall,
+        `"plateau"` if it is flat without one, `"oscillating"`, `"diverging"`, or `"unknown"` if
+        there are too few points to tell.
       last_loss: The last training loss.
-      best_loss: The lowest one, before any numerical failure.
-      nonfinite: How many of the losses are NaN or infinite.
-      stability: Stable, high variance, unstable or unknown.
+      best_loss: The lowest training loss, leaving out any zeros that follow a numerical failure.
+      nonfinite: How many training losses are NaN or infinite.
+      stability: `"stable"`, `"high variance"`, `"unstable"` or `"unknown"`.
       spike_count: How often the loss leapt above its neighbours.
-      spikes: The steps of the first hundred.
+      spikes: The steps of the first hundred spikes.
       efficiency: How fast the loss fell.
       plateau: The flat stretch at the end, if there is one.
-      overfitting: None without validation data, or if that is inconclusive.
-      underfitting: The signs of it.
-      precision_faults: A collapsing loss scale, or many skips.
+      overfitting: Whether the validation loss keeps rising above the training loss. It is None if
+        there is no validation loss, or if that is inconclusive.
+      underfitting: A phrase for each sign of underfitting that was found.
+      precision_faults: A phrase for a collapsing loss scale, and one for many skipped steps.
       advice: What to do, most urgent first.
       diverged_at: The first step of a numerical failure that lasts to the end of the log.
-      nonfinite_validation: How many of the validation losses are NaN or infinite.
+      nonfinite_validation: How many validation losses are NaN or infinite.
       warming_up: Whether the learning rate is still rising.
-      slowdown: The share of its speed that the run has lost. None without enough measurements.
-      memory_growth: How much its memory has crept up, as a share. None likewise.
-      healthy: Whether it is converging or has converged, with no fault found.
+      slowdown: The share of its early speed that the run has lost, or None if there are too few
+        measurements.
+      memory_growth: The relative growth of memory use that keeps rising, or None if there are too
+        few measurements.
+      healthy: Whether the run is converging or has converged, and no fault was found.
     """
 
     run: Run
@@ -176,16 +181,32 @@ def analyze(
     min_plateau: int = 10,
     overfit_gap: float = 0.05,
 ) -> Analysis:
-    """Judges a run's trend, stability, fit and precision, and gives advice.
+    """Judges a training run's trend, stability, fit and precision, and gives advice.
+
+    Every threshold on the loss is relative, so its unit does not matter.
 
     Args:
       run: One of the runs from `read_log`, a `History`, or a sequence of losses.
       window: The fewest points over which the recent trend is measured, unless that is more than
         half of the run. A run shorter than this gets a verdict only if its trend is plain.
-      min_improvement: The smallest relative fall that counts as progress.
+      min_improvement: The smallest relative fall of the loss that counts as progress.
       min_plateau: The fewest points that make a plateau. A run shorter than `window` needs fewer,
         in proportion.
-      overfit_gap: How far validation loss must be above training loss to count as overfitting.
+      overfit_gap: How far the validation loss must be above the training loss, as a share of the
+        training loss, to count as overfitting.
+
+    Returns:
+      An `Analysis`.
+
+    Examples:
+      >>> from jmp_scale import dynamics
+      >>> losses = [0.5 + 2 * 0.98**step for step in range(100)]
+      >>> report = dynamics.analyze(losses)
+      >>> report.status, report.healthy
+      ('converging', True)
+      >>> report = dynamics.analyze(losses + [float("nan")] * 5)
+      >>> report.status, report.diverged_at
+      ('diverging', 100.0)
     """
     for name, value, least in (
         *(("window", window, 8), ("min_plateau", min_plateau, 1)),

@@ -13,15 +13,16 @@ from jmp_scale.dynamics._run import as_run
 
 @dataclasses.dataclass(frozen=True)
 class Comparison(Report):
-    """Two runs over the steps that they share.
+    """What `compare` returns. It covers only the steps that both runs reached.
 
     Attributes:
-      name: The run.
-      reference: The run that it is compared with.
+      name: The run's name.
+      reference: The name of the run that it is compared with.
       last_step: The last step that they share.
-      tracks: Whether it is still within the tolerance there.
-      from_step: If not, the step from which it stays outside.
-      final_gap: Its loss over the reference's at the end, less one; infinite if it is not finite.
+      tracks: Whether the run is within the tolerance of the reference at that step.
+      from_step: If it is not, the step from which it stays outside the tolerance.
+      final_gap: The relative difference of the losses at the end, which is positive if the run's is
+        higher. It is infinite if the run's loss is not finite.
     """
 
     name: str
@@ -42,12 +43,27 @@ class Comparison(Report):
 
 
 def compare(run: Any, reference: Any, *, tolerance: float = 0.02) -> Comparison:
-    """Compares two runs' training losses. Each is a run from `read_log`, a `History`, or losses.
+    """Tells whether a run's training loss follows a reference run's, and if not, from which step.
 
     Args:
-      run: The mixed-precision run.
-      reference: The float32 run. It need not log the same steps, or see the same batches.
-      tolerance: The relative gap to allow, on top of the noise.
+      run: The mixed-precision run: one of the runs from `read_log`, a `History`, or a sequence of
+        losses.
+      reference: The float32 run, in any of those forms. It need not log the same steps or see the
+        same batches, but it must count its steps in the same way.
+      tolerance: The relative gap between the losses to allow, on top of their noise.
+
+    Returns:
+      A `Comparison`.
+
+    Examples:
+      >>> from jmp_scale import dynamics
+      >>> reference = [0.5 + 2 * 0.98**step for step in range(100)]
+      >>> dynamics.compare([1.01 * loss for loss in reference], reference).tracks
+      True
+      >>> stalled = reference[:60] + [reference[60]] * 40
+      >>> report = dynamics.compare(stalled, reference)
+      >>> report.tracks, report.from_step
+      (False, 62.0)
     """
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be 0 or more, got {tolerance}.")

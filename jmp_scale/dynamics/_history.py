@@ -20,18 +20,31 @@ _FROM_STATS = ("loss_scale", "skipped", "grad_norm")
 
 
 class History:
-    """A bounded record of a run, which does not make the device wait.
+    """Records a run from inside its training loop, in bounded memory.
 
-    Device values are read once they are ready. When the history is full it drops every other
-    record and from then on keeps half as many, so it always spans the whole run, up to the latest
-    record. A value that only a dropped record had, such as a validation loss, moves to its
-    neighbour.
+    Pass device arrays as they are. They are read once they are ready, so recording does not make
+    the loop wait for the device, unless it gets 256 records ahead.
+
+    When the history is full it drops every other record, and from then on keeps half as many of the
+    new ones. So it always spans the whole run, up to the latest record, but it may lose a one-step
+    spike. A value that only a dropped record had, such as a validation loss, moves to the record
+    before it.
 
     Args:
       capacity: The most records to keep.
 
     Attributes:
-      verdicts: The step and status of each call of `analyze`, up to `capacity` of them.
+      verdicts: The step and status from each call of `analyze`, up to `capacity` of them.
+
+    Examples:
+      >>> from jmp_scale import dynamics
+      >>> history = dynamics.History(capacity=100)
+      >>> for step in range(1000):
+      ...     history.record(step, 0.5 + 2 * 0.98**step)
+      >>> len(history.records), round(history.best_loss, 3)
+      (64, 0.5)
+      >>> history.analyze().status
+      'converged'
     """
 
     def __init__(self, capacity: int = 1000) -> None:
@@ -41,7 +54,7 @@ class History:
         self.clear()
 
     def clear(self) -> None:
-        """Forgets everything."""
+        """Forgets all records and verdicts."""
         self._pending: collections.deque[Record] = collections.deque()
         self._kept: list[Record] = []
         self._latest: Record | None = None
@@ -64,10 +77,22 @@ class History:
         stats: Any = None,
         timestamp: Any = None,
     ) -> None:
-        """Adds a step's scalars.
+        """Adds the scalars of one step. Call it outside `jax.jit`.
 
-        `stats` is from `stats(state)`, or is a step's metrics. `timestamp` is in seconds, as from
-        `time.time()`. Without `throughput`, it is what shows a slowdown.
+        Args:
+          step: The step's number.
+          loss: The training loss.
+          val_loss: The validation loss, at the steps that have one.
+          accuracy: The accuracy, from 0 to 1 or in percent.
+          learning_rate: The learning rate, which shows whether the run is still warming up.
+          batch_size: The batch size. Speed and memory are compared only at the latest batch size.
+          throughput: The speed in any unit, such as tokens a second.
+          memory: The memory in use, in any unit.
+          utilization: The device's utilization. It is stored, but not analysed.
+          stats: The result of `jmp_scale.stats(state)`, or a step's metrics. The loss scale, the
+            count of skipped steps and the gradient norm are taken from it.
+          timestamp: The time in seconds, as from `time.time()`. If there is no `throughput`, a
+            slowdown is found from this.
         """
         if timestamp is not None and np.asarray(timestamp).dtype.kind not in "iuf":
             raise TypeError(f"timestamp must be in seconds, as time.time() is, got {timestamp!r}.")
@@ -122,13 +147,13 @@ class History:
 
     @property
     def best_loss(self) -> float | None:
-        """The lowest finite loss of all, kept or not."""
+        """The lowest finite loss that was ever recorded, even if its record was dropped."""
         self._settle()
         return self._best["loss"] if self._best else None
 
     @property
     def steps_since_best(self) -> int | None:
-        """The steps from that loss to the latest record."""
+        """The number of steps from the best loss to the latest record."""
         self._settle()
         return self._latest["step"] - self._best["step"] if self._best and self._latest else None
 
@@ -140,7 +165,7 @@ class History:
         return Run("history", series, self._count, records[0]["loss"] if records else None)
 
     def analyze(self, **settings: Any) -> Analysis:
-        """Calls `analyze` on the run so far, and notes the verdict."""
+        """Calls `analyze` on the run so far with these settings, and adds to `verdicts`."""
         analysis = analyze(self, **settings)
         if self._latest:
             self.verdicts.append((self._latest["step"], analysis.status))

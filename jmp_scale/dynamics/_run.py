@@ -7,29 +7,35 @@ import numpy as np
 
 
 class Series(NamedTuple):
-    """Values in the order of their steps."""
+    """One curve of a run.
+
+    Attributes:
+      steps: The steps, in order.
+      values: The value at each step.
+    """
 
     steps: np.ndarray
     values: np.ndarray
 
     def finite(self) -> "Series":
+        """Returns the curve without its NaN and infinite values."""
         keep = np.isfinite(self.values)
         return Series(self.steps[keep], self.values[keep])
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A run's curves, and how they were read.
+    """The curves of one training run, and how `read_log` read them.
 
     Attributes:
-      name: The run's name.
+      name: The run's name in the log, or else the file's name.
       series: The curves by role: `loss`, and any of `val_loss`, `accuracy`, `learning_rate`,
-        `loss_scale`, `skipped`, `overflow` and `grad_norm`. A history adds all that it records.
-      points: The training-loss records that were read, with any that a resumed run replaced.
-      first_loss: The first of them.
+        `loss_scale`, `skipped`, `overflow` and `grad_norm`. A `History` adds all that it records.
+      points: How many training losses were read, counting any that a resumed run replaced.
+      first_loss: The first of those losses.
       format: The file's format.
-      columns: The columns chosen for each role.
-      notes: What was noticed while reading.
+      columns: The column that was chosen for each role.
+      notes: Anything unusual that was noticed while reading, such as a resumed run.
     """
 
     name: str
@@ -41,7 +47,7 @@ class Run:
     notes: tuple[str, ...] = ()
 
     def values(self, role: str) -> np.ndarray:
-        """The finite values of a curve, which are none if the run lacks it."""
+        """Returns the finite values of a curve, or an empty array if the run lacks that curve."""
         return self.series[role].finite().values if role in self.series else np.zeros(0)
 
 

@@ -17,7 +17,13 @@ Stability = Literal["stable", "high variance", "unstable", "unknown"]
 
 @dataclasses.dataclass(frozen=True)
 class Efficiency:
-    """The loss's fall as a share of its size, that for each 1000 steps, and when 90% was done."""
+    """How fast the training loss fell.
+
+    Attributes:
+      improvement: The fall from start to end, as a share of the larger of the two.
+      per_1000_steps: That share for each 1000 steps.
+      step_at_90_percent: The step by which 90% of the fall was done, or None if there was no fall.
+    """
 
     improvement: float
     per_1000_steps: float

@@ -19,7 +19,15 @@ _LEARNED = 0.25  # A flat run has converged if its loss fell by this share, and 
 
 @dataclasses.dataclass(frozen=True)
 class Plateau:
-    """The flat stretch at the end of a run: its first step, length, level and variance."""
+    """The flat stretch at the end of a run.
+
+    Attributes:
+      first_step: The step at which it begins.
+      steps: Its length in steps.
+      points: The number of logged losses in it.
+      level: Their median.
+      variance: Their variance.
+    """
 
     first_step: float
     steps: float

@@ -1,7 +1,4 @@
-"""Console output: names with values, or JSON after a prefix, among other text.
-
-Lines that differ only in their digits have one shape, and each shape is parsed once.
-"""
+"""Console output: names with values, or JSON after a prefix, among other text."""
 
 import functools
 import re
@@ -103,6 +100,7 @@ def _count(columns: Columns, table: Table) -> None:
 def read_console(file: IO[str], table: Table) -> bool:
     """Returns whether two lines or more had a loss."""
     table.format, first = "console output", 1
+    # Lines that differ only in their digits have one shape, and each shape is parsed once.
     parse = functools.lru_cache(2**14)(functools.partial(_parse, table=table))
     while text := file.read(CHUNK_CHARACTERS) + file.readline(CHUNK_CHARACTERS):
         text = _COLOURS.sub("", unicodedata.normalize("NFKC", text)).replace("−", "-")

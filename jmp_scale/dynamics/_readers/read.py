@@ -89,21 +89,28 @@ def read_log(
     step: str | None = None,
     decimal: str | None = None,
 ) -> list[Run]:
-    """Reads the runs in a training log. The format and columns are found unless given.
+    r"""Reads the runs in a training log. The format and columns are detected unless you give them.
 
     Args:
       path: A CSV, TSV, JSON lines, JSON or console log, or a TensorBoard file or folder.
       format: `"csv"`, `"jsonl"`, `"json"`, `"console"` or `"tensorboard"`.
-      loss: The training loss's column. Several are summed.
-      val_loss: The same for validation.
-      step: The step's column.
+      loss: The name of the training loss's column, or several names whose columns are summed.
+      val_loss: The name or names of the validation loss's columns, in the same way.
+      step: The name of the column that counts the steps.
       decimal: The decimal mark in a CSV or console log, `"."` or `","`.
 
     Returns:
-      The runs, for `analyze` and `compare`. Each says what was chosen, in `format` and `columns`.
+      A list with a `Run` for each run in the log. Pass one of them to `analyze` or `compare`.
 
     Raises:
-      ValueError: If the file is ambiguous, damaged or too large, with the cause.
+      ValueError: If the file is ambiguous, damaged or too large. The message gives the cause.
+
+    Examples:
+      >>> import pathlib, tempfile, jmp_scale as jms
+      >>> path = pathlib.Path(tempfile.mkdtemp(), "log.csv")
+      >>> _ = path.write_text("iter,train/loss,eval_loss\n0,2.5,2.6\n10,1.5,1.7\n")
+      >>> jms.dynamics.read_log(path)[0].columns
+      {'step': 'iter', 'loss': 'train/loss', 'val_loss': 'eval_loss'}
     """
     if format not in (None, *_LARGEST):
         raise ValueError(f"format must be one of {tuple(_LARGEST)}, got {format!r}.")

@@ -38,8 +38,7 @@ def _flat(record: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[
             yield prefix + key, value
 
 
-def _add_records(table: Table, records: list[dict[str, Any]], rows: Any, unit: str) -> None:
-    """Adds flat records."""
+def _add_flat_records(table: Table, records: list[dict[str, Any]], rows: Any, unit: str) -> None:
     numbered = np.array(rows, np.int64)
     for name in filter(table.wants, dict.fromkeys(itertools.chain.from_iterable(records))):
         at, values = numbered, list(map(dict.get, records, itertools.repeat(name)))
@@ -73,15 +72,13 @@ def read_lines(file: IO[str], table: Table) -> None:
                         records.append(_loads(line.rstrip(",")))
                         rows.append(row)
                     except ValueError as error:
-                        broken, cause = (
-                            row,
-                            f"line {row} is not valid JSON: {str(error).split(': ')[0]}.",
-                        )
+                        broken = row
+                        cause = f"line {row} is not valid JSON: {str(error).split(': ')[0]}."
                         if line.endswith("}") and line.count("{") == line.count("}"):
                             raise LogError(cause) from None
         if text.count("{") > len(records):
             records = [dict(_flat(record)) for record in records]
-        _add_records(table, records, rows, "line")
+        _add_flat_records(table, records, rows, "line")
     if broken and not table.names:
         raise LogError(cause)
     if broken:
@@ -108,7 +105,7 @@ def read_document(text: str, table: Table) -> None:
         raise LogError("it is JSON, but holds no list of records.")
     for start in range(0, len(document), CHUNK_ROWS):
         chunk = [dict(_flat(record)) for record in document[start : start + CHUNK_ROWS]]
-        _add_records(table, chunk, range(start + 1, start + 1 + len(chunk)), "record")
+        _add_flat_records(table, chunk, range(start + 1, start + 1 + len(chunk)), "record")
 
 
 def _from_lists(lists: dict[str, list[Any]]) -> list[Any]:

@@ -1,7 +1,5 @@
 """Splitting a table's columns by run, by metric and by phase."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from jmp_scale.dynamics._readers import names
@@ -15,7 +13,7 @@ def _only(columns: Columns, rows: np.ndarray, invert: bool = False) -> Columns:
     return {name: Column(c.rows[mask], c.values[mask]) for name, c, mask in masks if mask.any()}
 
 
-def _named(columns: Columns, keys: Sequence[str]) -> list[str]:
+def _named(columns: Columns, keys: tuple[str, ...]) -> list[str]:
     return [name for key in keys for name in columns if names.plain(name) == key]
 
 
