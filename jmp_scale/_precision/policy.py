@@ -23,6 +23,7 @@ from jmp_scale._precision.formats import (
 from jmp_scale._precision.recipes import NAMED
 
 T = TypeVar("T")
+_SCALED = "per_matmul_scale"
 
 
 def _warn_if_crossed(params: NumberFormat, compute: NumberFormat) -> None:
@@ -120,7 +121,8 @@ class Policy:
     def __str__(self) -> str:
         dtypes = (self.param_dtype, self.compute_dtype, self.output_dtype)
         params, compute, output = (SPELLINGS[number_format(d).name][0] for d in dtypes)
-        return f"p={params},c={self.recipe or compute},o={output}"
+        scaled = f",{_SCALED}" * self.per_matmul_scale
+        return f"p={params},c={self.recipe or compute},o={output}{scaled}"
 
 
 def format_of(policy: Policy) -> str:
@@ -154,7 +156,7 @@ def get_policy(policy_name: str, *, exempt: str | Sequence[str] = ()) -> Policy:
         outputs. A dtype, such as `"float32"`, is used for all three. A list of parts, such as
         `"params=float32,compute=float16,output=float32"` or `"p=f32,c=f16"`, sets each one. In a
         list, parameters default to float32, compute to the parameters' dtype, and output to
-        compute's.
+        compute's. The part `"per_matmul_scale"` turns that on.
       exempt: Glob patterns for the paths of leaves that are never cast.
 
     Examples:
@@ -176,8 +178,8 @@ def get_policy(policy_name: str, *, exempt: str | Sequence[str] = ()) -> Policy:
         except ValueError as error:
             raise ValueError(f"{error} Or name a policy: mixed, {', '.join(MIXED)}.") from None
         return Policy(dtype, dtype, dtype, exempt)
-    parts = {}
-    for part in policy_name.split(","):
+    parts, given = {}, [part.strip() for part in policy_name.split(",")]
+    for part in (part for part in given if part != _SCALED):
         key, _, value = (text.strip() for text in part.partition("="))
         if key not in _KEYS:
             raise ValueError(
@@ -186,7 +188,8 @@ def get_policy(policy_name: str, *, exempt: str | Sequence[str] = ()) -> Policy:
         parts[_KEYS[key]] = value
     params = parts.get("p", "float32")
     compute = parts.get("c", params)
-    return Policy(params, compute, parts.get("o", "bf16" if compute in NAMED else compute), exempt)
+    output = parts.get("o", "bf16" if compute in NAMED else compute)
+    return Policy(params, compute, output, exempt, per_matmul_scale=_SCALED in given)
 
 
 def as_policy(policy: Policy | str) -> Policy:

@@ -86,6 +86,7 @@ def test_mixed_suits_the_device_and_needs_no_loss_scale(
         policy, config = jms.get_policy("mixed"), jms.Config.preset("mixed", max_norm=None)
     assert policy.compute_dtype == jnp.dtype(expected) and config.compute_dtype == expected
     assert policy.param_dtype == policy.output_dtype == jnp.float32
+    assert jms.get_policy(str(policy)) == policy
 
     # Plain float16 would overflow on the input, and lose the cotangent.
     loss = lambda w, x: 2.0**-40 * jnp.sum(x @ w)
