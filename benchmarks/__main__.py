@@ -27,9 +27,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)} (default: all)"
 )
-parser.add_argument(
-    "--text", type=Path, help="text for the language models (default: Python's help)"
-)
+parser.add_argument("--text", type=Path, help="text for the language models (default: the demo's)")
 args = parser.parse_args()
 if unknown := set(args.names) - set(NAMES):
     parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {NAMES}")

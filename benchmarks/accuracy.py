@@ -7,7 +7,7 @@ import optax
 import jmp_scale as jms
 from benchmarks import pretrained
 from benchmarks.harness import show
-from jmp_scale._cli.demo import read_text
+from jmp_scale._cli.corpus import read_text
 
 
 def error(actual, expected):

@@ -9,7 +9,7 @@ import jmp_scale as jms
 from benchmarks import pretrained
 from benchmarks.accuracy import exactly
 from benchmarks.harness import cold, show
-from jmp_scale._cli.demo import read_text
+from jmp_scale._cli.corpus import read_text
 
 OTHER_BATCHES = 4
 

@@ -5,6 +5,7 @@
 
 import argparse
 import functools
+import itertools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -84,7 +85,8 @@ ROWS = {
     ],
     "remat": [Row("h100", name, "bfloat16", BY_HAND, remat=True) for name in TRANSFORMERS],
 }
-NAMES = (*ROWS, "guard", "sharded")
+NAMES = ("cards", *ROWS, "guard", "sharded")
+CARDS = ("a100", "h100", "b200")
 
 
 @functools.cache
@@ -134,6 +136,18 @@ def compare(title, rows, build):
     show(f"{title}: a gradient's temporary memory / bytes moved (compiled, not run)", header, lines)
     header = ("model", "", "temporary GiB", "moved GiB", "roofline ms", "widened")
     show(f"{title}: the same in full", header, [(*key, *rest) for key, rest in absolute.items()])
+
+
+def cards(names, build):
+    lines = []
+    for name, card in itertools.product(names, CARDS):
+        ours, *others = (gradient(build(name), c, card) for c in ("bfloat16", "float32", BY_HAND))
+        times = (f"{ours.seconds / other.seconds:.2f}" for other in others)
+        sizes = (f"{ours.temporary_bytes / other.temporary_bytes:.2f}" for other in others)
+        lines.append((name, card, *times, *sizes))
+    header = ("model", "card", "time over float32", "over by hand", "memory over float32")
+    title = "cards: a bfloat16 gradient's roofline time and temporary memory (compiled, not run)"
+    show(title, (*header, "over by hand"), lines)
 
 
 def via_update(tx, grads, state, params):
@@ -227,6 +241,8 @@ def main(rows=NAMES, chosen=tuple(models.MODELS), small=False):
     for name in rows:
         if missing := missing_compiler(named("v5p" if name == "tpu" else "h100")):
             print(f"\n{name}: left out. {missing}")
+        elif name == "cards":
+            cards([model for model in ("Scanned", "ResNet") if model in chosen], build)
         elif name == "guard":
             guard(256 if small else 2048)
         elif name == "sharded":

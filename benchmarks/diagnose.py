@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jmp_scale as jms
 from benchmarks import workloads
 from benchmarks.harness import show
-from jmp_scale._cli.demo import read_text
+from jmp_scale._cli.corpus import read_text
 
 
 def t5(text):

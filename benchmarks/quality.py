@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import show
-from jmp_scale._cli.demo import WIDTH, Corpus, read_text, train
+from jmp_scale._cli.corpus import Corpus, read_text
+from jmp_scale._cli.demo import WIDTH, train
 
 MODES = {
     "float32": {"policy": "float32"},

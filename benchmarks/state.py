@@ -16,7 +16,8 @@ import jmp_scale as jms
 from benchmarks import models
 from benchmarks.compiled import via_update
 from benchmarks.harness import show
-from jmp_scale._cli.demo import Corpus, read_text, train
+from jmp_scale._cli.corpus import Corpus, read_text
+from jmp_scale._cli.demo import train
 from jmp_scale._targets.compilers import missing_compiler
 from jmp_scale._targets.devices import named
 
@@ -173,7 +174,7 @@ def main(text: Path | None = None, parts=PARTS):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.state")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
-    parser.add_argument("--text", type=Path, help="text to train on (default: Python's help)")
+    parser.add_argument("--text", type=Path, help="text to train on (default: the demo's)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {PARTS}")

@@ -4,13 +4,12 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import io
 import json
 import statistics
+import textwrap
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,68 +19,27 @@ from rich.console import Console
 from rich.progress import Progress
 
 import jmp_scale as jms
+from jmp_scale._cli.corpus import BATCH, CONTEXT, Corpus, read_text
 from jmp_scale._cli.model import Transformer
+from jmp_scale._cli.savings import print_savings
 from jmp_scale._common.report import printable, table
-from jmp_scale._common.text import as_text
 from jmp_scale._common.trees import PyTree
+from jmp_scale._precision.policy import format_of
 
-CONTEXT, BATCH, WIDTH, LAYERS, HEADS = 64, 16, 96, 2, 4
-SHORTEST_TEXT = 10 * (CONTEXT + 1)  # The last tenth, kept for validation, must hold one window.
-LONGEST_TEXT = 20_000_000
-LARGEST_VOCABULARY = 512
-VALIDATION_WINDOWS = 128
+WIDTH, LAYERS, HEADS, LOOKBACK = 96, 2, 4, 4
+TEMPERATURE = 0.6
 
 
-@dataclasses.dataclass(frozen=True)
-class Corpus:
-    alphabet: str
-    train: np.ndarray
-    validation: np.ndarray  # Fixed windows, so that runs compare.
-
-    @classmethod
-    def of(cls, text: str) -> "Corpus":
-        points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        kinds, tokens, counts = np.unique(points, return_inverse=True, return_counts=True)
-        # The rarest characters share one token, which keeps the step time bounded.
-        order = np.argsort(-counts, kind="stable")
-        tokens = np.minimum(np.argsort(order), LARGEST_VOCABULARY - 1)[tokens].astype(np.int32)
-        train, held_out = np.split(tokens, [len(tokens) * 9 // 10])
-        starts = np.linspace(0, len(held_out) - CONTEXT - 1, VALIDATION_WINDOWS).astype(int)
-        alphabet = "".join(map(chr, kinds[order][:LARGEST_VOCABULARY]))
-        return cls(alphabet, train, _windows(held_out, starts))
-
-    def batch(self, rng: np.random.Generator) -> np.ndarray:
-        return _windows(self.train, rng.integers(0, len(self.train) - CONTEXT, BATCH))
-
-    @property
-    def model(self) -> Transformer:
-        return Transformer(len(self.alphabet), WIDTH, LAYERS, HEADS, CONTEXT)
-
-
-def _windows(tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    return tokens[starts[:, None] + np.arange(CONTEXT + 1)]
-
-
-def read_text(path: Path | None) -> str:
-    if path is None:
-        from pydoc_data.topics import topics
-
-        return "\n".join(topics.values())
-    with path.open("rb") as file:
-        data = file.read(LONGEST_TEXT)
-    try:
-        text = as_text(io.BytesIO(data)).read()
-    except UnicodeError as error:
-        raise ValueError(f"Cannot read {path}: {error} Give a text file to train on.") from None
-    if not text.strip():
-        raise ValueError(f"{path} is empty. Give a text file to train on.")
-    if len(text) < SHORTEST_TEXT:
-        raise ValueError(f"{path} is too short: {len(text)} characters, of {SHORTEST_TEXT} needed.")
-    return text
+class Program(NamedTuple):
+    start: jax.stages.Wrapped  # From a key to the first state.
+    step: jax.stages.Wrapped
+    shapes: tuple[PyTree, ...]  # Of the step's arguments.
+    rates: np.ndarray  # The learning rate at each step.
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    program: Program
     params: PyTree
     validation_loss: float
     step_seconds: float
@@ -89,19 +47,21 @@ class Result:
     bytes_per_parameter: float  # Of weights, gradients and optimizer state.
 
 
+def _model(corpus: Corpus, width: int | None = None) -> Transformer:
+    return Transformer(len(corpus.alphabet), width or WIDTH, LAYERS, HEADS, CONTEXT, LOOKBACK)
+
+
 @functools.cache  # Runs that differ only in their seed compile once.
-def _programs(
-    model: Transformer, config: jms.Config, steps: int, learning_rate: float
-) -> tuple[jax.stages.Wrapped, jax.stages.Compiled, np.ndarray]:
-    """The first state from a key, the step, and the learning rate at each step."""
+def _program(model: Transformer, config: jms.Config, steps: int, learning_rate: float) -> Program:
     schedule = optax.warmup_cosine_decay_schedule(
         learning_rate / 10, learning_rate, steps // 10, steps, learning_rate / 50
     )
     init, step = jms.make_train_step(config, model.loss, optax.adamw(schedule))
     example = np.zeros((BATCH, CONTEXT + 1), np.int32)
     start = jax.jit(lambda key: init(model.init(key, example[:, 1:])))
-    lowered = jax.jit(step, donate_argnums=0).lower(start.eval_shape(jax.random.key(0)), example)
-    return start, lowered.compile(), np.asarray(schedule(jnp.arange(steps)))
+    shapes = start.eval_shape(jax.random.key(0)), example
+    rates = np.asarray(schedule(jnp.arange(steps)))
+    return Program(start, jax.jit(step, donate_argnums=0), shapes, rates)
 
 
 # In float32, so that all policies are judged alike.
@@ -122,17 +82,19 @@ def train(
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Result:
     """Trains from scratch. One seed gives every policy the same start and the same batches."""
-    model, rng = corpus.model.clone(width=width or WIDTH), np.random.default_rng(seed)
-    half = "float16" if policy == "mixed_float16" else "bfloat16"
+    model, rng = _model(corpus, width), np.random.default_rng(seed)
+    chosen = jms.get_policy(policy)
+    half = "float16" if chosen.compute_dtype == jnp.float16 else "bfloat16"
     config = jms.Config.preset(
         policy,
-        per_matmul_scale=per_matmul_scale,
+        per_matmul_scale=per_matmul_scale or chosen.per_matmul_scale,
         param_dtype=half if master_bits < 32 else "float32",
         master_bits=master_bits,
         moment_bits=moment_bits,
     )
-    first_state, compiled, rates = _programs(model, config, steps, learning_rate)
-    state, seconds = first_state(jax.random.key(seed)), []
+    program = _program(model, config, steps, learning_rate)
+    compiled = program.step.lower(*program.shapes).compile()  # So that no step's time includes it.
+    state, seconds = program.start(jax.random.key(seed)), []
     for i in range(steps):
         batch = corpus.batch(rng)
         start = time.perf_counter()
@@ -150,7 +112,7 @@ def train(
                 "loss": metrics["loss"],
                 "val_loss": validation_loss,
                 # A skipped step does not advance the schedule.
-                "learning_rate": float(rates[metrics["applied"] - metrics["finite"]]),
+                "learning_rate": float(program.rates[metrics["applied"] - metrics["finite"]]),
                 "loss_scale": metrics["previous_scale"],
                 "skipped": metrics["skipped"],
                 "grad_norm": metrics["grad_norm"] if metrics["finite"] else None,
@@ -162,19 +124,19 @@ def train(
     held = sum(x.nbytes for x in jax.tree.leaves(state)) / size
     gradient = 2 if config.param_dtype == "bfloat16" else 4
     median = statistics.median(seconds)
-    return Result(params, validation_loss, median, metrics["skipped"], held + gradient)
+    return Result(program, params, validation_loss, median, metrics["skipped"], held + gradient)
 
 
 def sample(corpus: Corpus, params: PyTree, length: int = 300) -> str:
     def extend(window: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = jnp.asarray(corpus.model.apply(params, window[None]))[0, -1]
-        token = jax.random.categorical(key, logits / 0.7).astype(window.dtype)
+        logits = jnp.asarray(_model(corpus).apply(params, window[None]))[0, -1]
+        token = jax.random.categorical(key, logits / TEMPERATURE).astype(window.dtype)
         return jnp.append(window[1:], token), token
 
     keys = jax.random.split(jax.random.key(0), length)
     _, tokens = jax.lax.scan(extend, jnp.asarray(corpus.validation[0, :-1]), keys)
     text = "".join(corpus.alphabet[token] for token in np.asarray(tokens))
-    return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
+    return "\n".join(textwrap.fill(printable(line.expandtabs()), 80) for line in text.split("\n"))
 
 
 def _open_log(args: argparse.Namespace) -> contextlib.AbstractContextManager[IO[str] | None]:
@@ -196,7 +158,8 @@ def run(args: argparse.Namespace) -> int:
         for policy in dict.fromkeys([args.policy, "float32"]):
             is_chosen = policy == args.policy
             scaled = is_chosen and args.per_matmul_scale
-            name = policy + ", per-matmul scale" * scaled
+            name = f"mixed ({format_of(jms.get_policy(policy))})" if policy == "mixed" else policy
+            name += ", per-matmul scale" * scaled
             bits = {key: n for key, n in widths.items() if is_chosen and n < 32}
             name += "".join(f", {key}={n}" for key, n in bits.items())
             task = progress.add_task(name, total=args.steps)
@@ -228,4 +191,7 @@ def run(args: argparse.Namespace) -> int:
         print("\nA CPU gains speed only with bfloat16 instructions, and never in float16.")
     name, chosen = next(iter(results.items()))
     print(f"\nA sample from the {name} model:\n\n{sample(corpus, chosen.params)}")
+    if args.policy != "float32":
+        steps = {name: (r.program.step, *r.program.shapes) for name, r in results.items()}
+        print_savings(steps, args.policy)
     return 0

@@ -11,7 +11,7 @@ from pathlib import Path
 from jmp_scale._common.report import printable
 from jmp_scale._precision.policy import MIXED
 
-_POLICIES = (*MIXED, "float32")
+_POLICIES = ("mixed", *MIXED, "float32")
 
 
 def _policy(name: str) -> str:
@@ -35,8 +35,9 @@ def _non_negative(text: str) -> float:
 
 def _add_demo(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("text", nargs="?", type=Path, metavar="TEXT", help="a text file (default: Python's help)")
-    add("--policy", type=_policy, choices=_POLICIES, default="mixed_float16")
+    add("text", nargs="?", type=Path, metavar="TEXT", help="a text file (default: built-in prose)")
+    text = '"mixed" picks the 16-bit format for this device (default: %(default)s)'
+    add("--policy", type=_policy, choices=_POLICIES, default="mixed_float16", help=text)
     add("--per-matmul-scale", action="store_true", help="scale each matmul, and not the loss")
     text = "under 32, the weights are stored in 16 bits (default: 32)"
     add("--master-bits", type=int, choices=(32, 24, 16), default=32, help=text)
@@ -73,9 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_demo(commands.add_parser("demo", help="train a small transformer beside float32"))
     _add_analyze(commands.add_parser("analyze", help="tell from logs whether runs are healthy"))
     args = parser.parse_args(argv)
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A user's text may not fit the terminal's encoding.
+    # A user's text may not fit the terminal's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Imported late, so that each command loads only what it needs.

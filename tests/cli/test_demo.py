@@ -4,11 +4,13 @@ import re
 import pytest
 
 from jmp_scale import dynamics
-from jmp_scale._cli import demo
+from jmp_scale._cli import corpus, demo, savings
 from jmp_scale._cli.main import main
+from tests.helpers import needs_compiler
 
 
-def test_the_demo_trains_and_logs(tmp_path, capsys):
+def test_the_demo_trains_and_logs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(savings, "missing_compiler", lambda target: "No compiler.")
     text, log = tmp_path / "text.txt", tmp_path / "log.jsonl"
     text.write_text("[bold]plain\x1b[31m words\n" * 100)
     widths = "--master-bits", "24", "--moment-bits", "8"
@@ -22,6 +24,23 @@ def test_the_demo_trains_and_logs(tmp_path, capsys):
     assert "\x1b" not in out
     # float16 keeps float32 gradients, and small leaves keep float32 moments.
     assert re.search(r"moment_bits=8 .* 9\.\d\d *\nfloat32 .* 16\.00", out)
+    assert out.endswith('pip install ".[gpu-compiler]"\n')
+
+
+@needs_compiler("h100")
+def test_the_demo_ends_with_an_accelerators_savings(capsys, monkeypatch):
+    monkeypatch.setattr(demo, "LAYERS", 1)
+    assert main(["demo", "--policy", "mixed", "--steps", "2"]) == 0
+    *_, title, _, _, mixed, full, ratios = capsys.readouterr().out.splitlines()
+    assert "h100" in title and "compiled, not run" in title
+    assert mixed.startswith("mixed (bfloat16)") and full.startswith("float32")
+    assert all(0.1 < float(ratio) < 1 for ratio in ratios.split()[-2:])
+
+
+def test_the_default_text_is_prose():
+    text = corpus.read_text(None)
+    assert len(text) > 50_000 and "  " not in text and "+--" not in text
+    assert sum(word.rstrip(",.").isalpha() for word in text.split()) > 0.9 * len(text.split())
 
 
 @pytest.mark.parametrize("name", ["float8_rowwise", "int8", "mxfp8", "nvfp4"])
@@ -57,9 +76,7 @@ def test_its_own_bad_runs_are_recognised(options, characters, verdict, tmp_path,
     monkeypatch.setattr(demo, "WIDTH", 48)
     monkeypatch.setattr(demo, "LAYERS", 1)
     records, log = [], tmp_path / "log.jsonl"
-    corpus = demo.Corpus.of(demo.read_text(None)[:characters])
-    demo.train(
-        corpus, "mixed_float16", on_step=records.append, **{"learning_rate": 0.02, **options}
-    )
+    text = corpus.Corpus.of(corpus.read_text(None)[:characters])
+    demo.train(text, "mixed_float16", on_step=records.append, **{"learning_rate": 0.02, **options})
     log.write_text("".join(json.dumps(record) + "\n" for record in records))
     assert verdict.items() <= dynamics.analyze(*dynamics.read_log(log)).to_dict().items()
