@@ -6,13 +6,13 @@ BIN := $(VENV)/bin
 # The compilers change how JAX starts, so they get an environment of their own.
 COMPILERS_VENV ?= $(VENV)-compilers
 
-.PHONY: demo test test-compilers accelerator-check lint bench notebooks check-notebooks \
-	check-install
+.PHONY: demo test test-compilers accelerator-check lint bench docs notebooks check-notebooks \
+	check-examples check-install
 
 demo: $(VENV)/.base
-	$(BIN)/jmp-scale demo $(ARGS)
+	$(BIN)/jmp-scale demo --policy mixed $(ARGS)
 
-test: $(VENV)/.dev
+test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
 test-compilers: $(COMPILERS_VENV)/.gpu-compiler
@@ -29,6 +29,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
+
+check-examples: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 tests/examples $(ARGS)
 
 RUN_NOTEBOOKS := $(BIN)/jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
 	--ExecutePreprocessor.record_timing=False
@@ -50,9 +56,9 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e . $(PINS)
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[dev]" $(PINS)
-	touch $@ $(VENV)/.base
+$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]" $(PINS)
+	touch $@ $(VENV)/.base $(VENV)/.test
 
 $(COMPILERS_VENV)/.gpu-compiler: pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)

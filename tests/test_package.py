@@ -1,4 +1,5 @@
 import ast
+import inspect
 import re
 import subprocess
 import sys
@@ -58,15 +59,25 @@ def test_reading_a_log_loads_no_jax():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_type_checkers_see_the_names_that_run():
-    typed = [n for n in imports(ROOT / "jmp_scale" / "__init__.py") if n.startswith("jmp_scale.")]
-    assert sorted(name.rpartition(".")[2] for name in typed) == jmp_scale.__all__
-    assert all(getattr(jmp_scale, name) for name in jmp_scale.__all__)
+def test_a_star_import_leaves_the_users_flax_alone():
+    names = {}
+    exec("import flax\nfrom jmp_scale import *", names)
+    assert names["flax"].__name__ == "flax" and names["autocast"] is jmp_scale.autocast
+
+
+def public_names():
+    names = {name: getattr(jmp_scale, name) for name in jmp_scale.__all__}
+    for package in (jmp_scale.dynamics, jmp_scale.flax, jmp_scale.tuning):
+        prefix = package.__name__.removeprefix("jmp_scale.")
+        names |= {f"{prefix}.{name}": getattr(package, name) for name in package.__all__}
+    return names
 
 
 def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"^\| `([\w.]+)", (ROOT / "docs" / "reference.md").read_text(), re.M))
-    public = set(jmp_scale.__all__)
-    for package in ("dynamics", "flax", "tuning"):
-        public |= {f"{package}.{name}" for name in getattr(jmp_scale, package).__all__}
-    assert listed == public
+    page = (ROOT / "docs" / "reference.md").read_text()
+    assert set(re.findall(r"^::: jmp_scale\.((?!.*\._|_).*)$", page, re.M)) == set(public_names())
+
+
+def test_every_public_function_has_an_example():
+    functions = {name: x for name, x in public_names().items() if inspect.isfunction(x)}
+    assert [name for name, function in functions.items() if ">>>" not in function.__doc__] == []
