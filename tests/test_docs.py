@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted((ROOT / "docs").glob("*.md"))
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -18,11 +18,24 @@ def test_examples_run(page, tmp_path, monkeypatch):
     exec(compile(script.read_text(), script, "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / target).exists(), target
-        if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in (
-                page.parent / target
-            ).read_text().lower().replace("-", " ")
+def test_the_readme_links_to_files_that_exist():
+    """MkDocs checks the manual's own links."""
+    targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text())
+    assert targets and [target for target in targets if not (ROOT / target).exists()] == []
+
+
+def test_the_readme_trains_as_float32_does_with_three_changed_lines():
+    (mixed,) = EXAMPLE.findall((ROOT / "README.md").read_text())
+    plain = mixed
+    for ours, theirs in {
+        r"jms\.with_loss_scale\((.*)\)": r"\1",
+        r"jms\.autocast\(loss_fn, .*\)": "loss_fn",
+        r"jms\.value_and_scaled_grad\(loss_fn, state\)": "jax.value_and_grad(loss_fn)",
+    }.items():
+        plain = re.sub(ours, theirs, plain)
+    assert "jms." not in plain
+    ours, theirs = {}, {}
+    exec(mixed, ours)
+    exec(plain, theirs)
+    assert ours["loss"] < ours["y"].var() / 10
+    assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.1)
