@@ -10,7 +10,7 @@ import numpy as np
 
 from jmp_scale._autocast.backends.cpu import has_bfloat16
 from jmp_scale._common.report import table
-from jmp_scale.tuning._measure import planned_bytes
+from jmp_scale._targets.api import planned_bytes
 
 
 def hardware():

@@ -28,9 +28,10 @@ Branch = Callable[[Arrays, State], tuple[Arrays, State]]
 # The size of each part of a `cond` that is split. For Adam that is 128 parameters.
 RESULTS_PER_COND = 384
 
-# The tail runs whatever the predicate is, on values that these might not survive.
+# Deferred equations run even when their branch is not chosen, and so may be given NaN. These
+# primitives could then loop for ever or fail.
 _UNSAFE = frozenset({"while", "pure_callback", "ffi_call"})
-# These fuse into whatever reads them, so the tail may repeat them for nothing.
+# These fuse into whatever reads them, so it costs nothing to repeat them after the `cond`.
 _FREE = frozenset({"mul", "convert_element_type"})
 
 
@@ -59,19 +60,19 @@ def cond(
         return lax.cond(pred, if_true, if_false, leaves, state)
     traced = Traced(lambda *args: (if_true(*args), if_false(*args)), leaves, state)
     (results, new), (fallback, old) = traced.outputs
-    alike = len({jax.tree.structure(branch) for branch in traced.outputs}) == 1
+    same_structure = len({jax.tree.structure(branch) for branch in traced.outputs}) == 1
     # Effects must happen once and in order, and a mismatch is for `lax.cond` to explain.
-    if traced.has_effects or not alike:
+    if traced.has_effects or not same_structure:
         return lax.cond(pred, if_true, if_false, leaves, state)
     (new, tree), old = jax.tree.flatten(new), jax.tree.leaves(old)
-    apart = traced.args[0] if split else None
-    tail = _tail(traced, results, fallback, new, old) if defer else None
-    if tail is None:
-        values = _under_conds(pred, traced, apart, results + new, fallback + old)
+    separable = traced.args[0] if split else None
+    deferred = _deferrable(traced, results, fallback, new, old) if defer else None
+    if deferred is None:
+        values = _under_conds(pred, traced, separable, results + new, fallback + old)
         return values[: len(results)], jax.tree.unflatten(tree, values[len(results) :])
-    values = _under_conds(pred, traced, apart, new, old)
+    values = _under_conds(pred, traced, separable, new, old)
     known = {v: x for v, x in zip(new, values, strict=True) if is_var(v)} | traced.inputs
-    taken = _replay_if(pred, traced, tail, results, known)
+    taken = _replay_if(pred, traced, deferred, results, known)
     others = _replay_if(~pred, traced, traced.ancestors(fallback), fallback, traced.inputs)
     pairs = zip(taken, others, strict=True)
     return [lax.select(pred, *pair) for pair in pairs], jax.tree.unflatten(tree, values)
@@ -91,23 +92,28 @@ def _reads(eqns: Sequence[Eqn], targets: Sequence[Var]) -> list[Var]:
     return list(dict.fromkeys(filter(is_var, atoms)))
 
 
-def _tail(
+def _deferrable(
     traced: Traced, results: list[Var], fallback: list[Var], new: list[Var], old: list[Var]
 ) -> list[Eqn] | None:
-    """The equations from the new state to the results.
+    """The equations that compute the results from the new state, to be run after the `cond`.
 
-    None if they would repeat the work on the state, or need large arrays of the old one.
+    Returns None if they are unsafe to run there, would repeat the work on the state, or would read
+    large arrays of the old state, which could then not be updated in place.
     """
     known = set(filter(is_var, new))
-    tail = traced.ancestors(results, known)
-    if not all(map(_is_safe, tail + traced.ancestors(fallback))):
+    deferred = traced.ancestors(results, known)
+    if not all(map(_is_safe, deferred + traced.ancestors(fallback))):
         return None
-    head = set(map(id, traced.ancestors(new)))
-    repeated = (eqn for eqn in tail if id(eqn) in head and eqn.primitive.name not in _FREE)
+    under_cond = set(map(id, traced.ancestors(new)))
+    repeated = (
+        eqn for eqn in deferred if id(eqn) in under_cond and eqn.primitive.name not in _FREE
+    )
     if any(_is_large(v) for eqn in repeated for v in eqn.invars):
         return None
     replaced = set(filter(is_var, old)) - known
-    return None if any(_is_large(v) for v in _reads(tail, results) if v in replaced) else tail
+    return (
+        None if any(_is_large(v) for v in _reads(deferred, results) if v in replaced) else deferred
+    )
 
 
 def _replay_if(
@@ -125,7 +131,11 @@ def _replay_if(
 
 @jax.custom_jvp
 def _stop_gradient_unless(pred: jax.Array, values: Arrays) -> Arrays:
-    """A discarded result has a zero cotangent, which an infinity on the way back makes NaN."""
+    """Returns `values`, with their derivatives set to zero unless `pred`.
+
+    A result that a select discards has a zero cotangent, but zero times an infinity in the backward
+    pass is NaN.
+    """
     return values
 
 
@@ -145,13 +155,16 @@ _stop_gradient_unless.defjvp(_stop_gradient_unless_jvp, symbolic_zeros=True)
 
 
 def _under_conds(
-    pred: jax.Array, traced: Traced, apart: list[Var] | None, new: list[Var], old: list[Var]
+    pred: jax.Array, traced: Traced, leaves: list[Var] | None, new: list[Var], old: list[Var]
 ) -> Arrays:
-    """The values of `new` if `pred`, and else of `old`. With no leaves `apart`, in one `cond`."""
+    """The values of `new` if `pred`, and else those of `old`.
+
+    Given the `leaves`, it spreads those that are independent over several conds.
+    """
     same = {i: v for i, v in enumerate(old) if v is new[i] and is_var(v)}
     values = {i: traced.inputs[v] for i, v in same.items() if v in traced.inputs}
     changed = {i: v for i, v in enumerate(new) if i not in values}
-    for group in [list(changed)] if apart is None else _groups(traced, set(apart), changed):
+    for group in [list(changed)] if leaves is None else _groups(traced, set(leaves), changed):
         chosen = traced.cond(pred, [new[i] for i in group], [old[i] for i in group])
         values.update(zip(group, chosen, strict=True))
     return [values[i] for i in range(len(new))]
@@ -163,6 +176,7 @@ def _groups(traced: Traced, leaves: set[Var], targets: dict[int, Var]) -> list[l
     That work, such as a schedule, is repeated in each group. A branch that mixes its leaves,
     as a global norm does, gives a single group.
     """
+    # Union-find over the variables, where an equation joins its operands and its outputs.
     parent = {v: v for v in traced.inputs if v in leaves or _is_large(v)}
 
     def root(v: Var) -> Var:
@@ -174,12 +188,12 @@ def _groups(traced: Traced, leaves: set[Var], targets: dict[int, Var]) -> list[l
     for eqn in traced.ancestors(list(targets.values())):
         if roots := [root(v) for v in eqn.invars if is_var(v) and v in parent]:
             parent.update(dict.fromkeys([*roots, *eqn.outvars], roots[0]))
-    families: dict[Var | int, list[int]] = {}
+    components: dict[Var | int, list[int]] = {}
     for i, v in targets.items():
-        families.setdefault(root(v) if is_var(v) and v in parent else i, []).append(i)
+        components.setdefault(root(v) if is_var(v) and v in parent else i, []).append(i)
     groups: list[list[int]] = []
-    for family in families.values():
+    for component in components.values():
         if not groups or len(groups[-1]) >= RESULTS_PER_COND:
             groups.append([])
-        groups[-1].extend(family)
+        groups[-1].extend(component)
     return groups

@@ -1,4 +1,4 @@
-"""A plain state dict for the loss scale, and adopting states from elsewhere."""
+"""The loss scale and its statistics as a plain dict, and loading them from one."""
 
 import math
 from collections.abc import Mapping
@@ -7,22 +7,18 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+from jax.typing import ArrayLike
 
 from jmp_scale._common.settings import check_keys, check_version
-from jmp_scale._common.trees import PyTree, is_narrow, path_name
-from jmp_scale._scaling import master as masters, moments
+from jmp_scale._common.trees import PyTree
 from jmp_scale._scaling.edit import assign, set_loss_scale
-from jmp_scale._scaling.growth import Held, with_steady_dtypes
-from jmp_scale._scaling.lookup import find_guard, is_guard, replace_guard, unbox
-from jmp_scale._scaling.optimize import OptimizerState
+from jmp_scale._scaling.lookup import find_guard, replace_guard
 from jmp_scale._scaling.rule import validate
 from jmp_scale._scaling.scales import NoOpLossScale
 from jmp_scale._scaling.state import (
     NAME_BYTES,
     LossScaleState,
     decode_name,
-    earlier_of,
     encode_names,
     validate_stored,
 )
@@ -40,7 +36,7 @@ _FROM_TORCH = {
 }
 
 
-def _plain(name: str, array: Any) -> Any:
+def _plain(name: str, array: ArrayLike) -> bool | int | float | str:
     rows = np.asarray(array).reshape(-1, NAME_BYTES if name == "first_bad_path" else 1)
     if any(row.tobytes() != rows[0].tobytes() for row in rows):  # pmap keeps equal copies.
         raise ValueError(f"state holds several runs, whose {name} differs. Index it to pick one.")
@@ -60,7 +56,7 @@ def state_dict(state: PyTree) -> dict[str, Any]:
       state: An optimizer state from `with_loss_scale`.
 
     Examples:
-      >>> import optax
+      >>> from jax.typing import ArrayLike
       >>> import jmp_scale as jms
       >>> saved = jms.state_dict(jms.with_loss_scale(optax.sgd(0.1)).init(1.0))
       >>> list(saved), saved["scale"]["loss_scale"]
@@ -72,7 +68,7 @@ def state_dict(state: PyTree) -> dict[str, Any]:
     return {"version": VERSION, **plain}
 
 
-def _parsed(name: str, value: Any, like: Any) -> Any:
+def _parsed(name: str, value: Any, like: jax.Array | np.generic) -> Any:
     if name == "first_bad_path":
         if not isinstance(value, str):
             raise ValueError(f"The state dict's {name!r} must be a string, got {value!r}.")
@@ -117,7 +113,7 @@ def load_state_dict(state: T, saved: Mapping[str, Any]) -> T:
 
     Examples:
       >>> import json
-      >>> import optax
+      >>> from jax.typing import ArrayLike
       >>> import jmp_scale as jms
       >>> tx = jms.with_loss_scale(optax.sgd(0.1))
       >>> text = json.dumps(jms.state_dict(jms.set_loss_scale(tx.init(1.0), 512)))
@@ -145,82 +141,3 @@ def load_state_dict(state: T, saved: Mapping[str, Any]) -> T:
         return guard._replace(**{k: assign(getattr(guard, k), v) for k, v in parts.items()})
 
     return replace_guard(state, load)
-
-
-def _is_empty(node: object) -> bool:
-    return node is None or (type(node) in (dict, list, tuple) and not node)
-
-
-def adopted(inner_state: PyTree, state: LossScaleState, params: PyTree) -> PyTree:
-    """`inner_state` stored as in `state`, a new one for `params` and the same optimizer.
-
-    Where the new state is empty or a scalar, the optimizer may since have put something larger.
-    """
-    stored = moments.with_counts_of(inner_state, state.inner_state)
-    inner_state, fresh = moments.widened(inner_state), moments.widened(stored)
-    structure: Any
-    news, structure = jax.tree.flatten_with_path(fresh, is_leaf=_is_empty)
-    try:
-        olds = structure.flatten_up_to(inner_state)
-    except ValueError:
-        raise ValueError(
-            "inner_state is not the state of the optimizer that tx wraps. Wrap the same optimizer, "
-            f"clipping included. Expected {jax.tree.structure(fresh)}, got "
-            f"{jax.tree.structure(inner_state)}."
-        ) from None
-    for (path, new), old in zip(news, olds, strict=True):
-        shape = getattr(old, "shape", ())
-        if getattr(new, "ndim", 0) and shape != new.shape:
-            raise ValueError(
-                f"inner_state: {path_name(path)!r} has shape {shape}, but these params need "
-                f"{new.shape}."
-            )
-    stay_narrow = state.master is None and any(map(is_narrow, jax.tree.leaves(params)))
-    steady = with_steady_dtypes(structure.unflatten(olds), fresh, stay_narrow=stay_narrow)
-    return moments.stored_like(steady, stored)
-
-
-def inner_in_use(state: LossScaleState) -> PyTree:
-    held = Held(OptimizerState(state.inner_state, state.master), earlier_of(state))
-    return held.in_use().inner_state
-
-
-def _converted(old: LossScaleState, fresh: LossScaleState, params: PyTree) -> LossScaleState:
-    """`old`, with the master copies and the monitor that `fresh` has a place for."""
-    master, monitor = fresh.master, fresh.monitor
-    if master is not None:
-        master = masters.converted(old.master, master, params)
-    if monitor and old.monitor and len(monitor.norms) == len(old.monitor.norms):
-        monitor = old.monitor
-    inner_state = adopted(inner_in_use(old), fresh, params)
-    return LossScaleState(old.scale, old.tally, old.fault, inner_state, master, monitor)
-
-
-def wrap_state(tx: optax.GradientTransformation, inner_state: PyTree, params: PyTree) -> Any:
-    """Builds a state for `tx` from one saved without `with_loss_scale`, or with other settings.
-
-    Args:
-      tx: `with_loss_scale(optimizer, ...)`.
-      inner_state: The state of the plain `optimizer`. Its 16-bit moments are widened if `tx` keeps
-        master weights. It may also be the state of a `with_loss_scale(optimizer)` whose `monitor`,
-        `master_bits`, `moment_bits`, `master_weights` or parameter dtypes differed. The scale and
-        the statistics are then kept too.
-      params: The parameters that go with `inner_state`.
-
-    Examples:
-      >>> import jax.numpy as jnp
-      >>> import optax
-      >>> import jmp_scale as jms
-      >>> sgd, params = optax.sgd(0.1, momentum=0.9), jnp.ones(2)
-      >>> _, plain_state = sgd.update(jnp.array([1.0, 2.0]), sgd.init(params))
-      >>> state = jms.wrap_state(jms.with_loss_scale(sgd), plain_state, params)
-      >>> state.inner_state[0].trace.tolist(), float(jms.stats(state).loss_scale)
-      ([1.0, 2.0], 65536.0)
-    """
-    inner_state, params = unbox(inner_state), unbox(params)
-    state: Any = tx.init(params)
-    if not is_guard(state):
-        raise TypeError("tx must be with_loss_scale(optimizer), with nothing around it.")
-    if is_guard(inner_state):
-        return _converted(find_guard(inner_state), state, params)
-    return state._replace(inner_state=adopted(inner_state, state, params))

@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from jmp_scale._common.trees import PyTree
 from jmp_scale._scaling import rule
 from jmp_scale._scaling.lookup import find_guard, replace_guard
 from jmp_scale._scaling.monitor import cleared
@@ -14,14 +16,20 @@ from jmp_scale._scaling.state import LossScaleState, new_tally, no_fault
 
 T = TypeVar("T")
 
+_Shared = tuple[rule.ScaleState, jax.Array, jax.Array]  # A scale, its growths and its backoffs.
 
-def assign(old: Any, new: Any) -> Any:
+
+def assign(old: T, new: PyTree) -> T:
     """New values in fresh buffers that have the dtype, shape and sharding of the old."""
     return jax.tree.map(lambda o, n: jnp.zeros_like(o) + jnp.asarray(n, o.dtype), old, new)
 
 
 def set_loss_scale(
-    state: T, loss_scale: Any = None, *, min_loss_scale: Any = None, max_loss_scale: Any = None
+    state: T,
+    loss_scale: ArrayLike | LossScale | None = None,
+    *,
+    min_loss_scale: ArrayLike | None = None,
+    max_loss_scale: ArrayLike | None = None,
 ) -> T:
     """Returns `state` with another scale or other bounds. A jitted step is not traced again.
 
@@ -44,7 +52,7 @@ def set_loss_scale(
       1024.0
     """
     new_rule = to_scale_state(loss_scale) if isinstance(loss_scale, LossScale) else None
-    given = {
+    given: dict[str, Any] = {
         "loss_scale": loss_scale if new_rule is None else None,
         "min_loss_scale": min_loss_scale,
         "max_loss_scale": max_loss_scale,
@@ -121,7 +129,7 @@ def reset_loss_scale(state: T) -> T:
     return replace_guard(state, change)
 
 
-def share_loss_scale(*states: Any) -> tuple[Any, ...]:
+def share_loss_scale(*states: PyTree) -> tuple[PyTree, ...]:
     """Puts several optimizer states on one scale, as for a GAN. Call it after their updates.
 
     Each optimizer still skips only its own bad steps. Every state then takes the lowest of the
@@ -147,16 +155,18 @@ def share_loss_scale(*states: Any) -> tuple[Any, ...]:
     if len(states) < 2:
         raise ValueError("Pass two or more states, as in share_loss_scale(state_g, state_d).")
 
-    def more_careful(a: Any, b: Any) -> Any:
+    def lower(a: _Shared, b: _Shared) -> _Shared:
         # Among equal scales, the one that overflowed last has the lower counter.
         (x, *_), (y, *_) = a, b
-        ahead = (x.counter < y.counter) | ((x.counter == y.counter) & (x.overflows >= y.overflows))
-        first = (x.loss_scale < y.loss_scale) | ((x.loss_scale == y.loss_scale) & ahead)
+        overflowed_later = (x.counter < y.counter) | (
+            (x.counter == y.counter) & (x.overflows >= y.overflows)
+        )
+        first = (x.loss_scale < y.loss_scale) | ((x.loss_scale == y.loss_scale) & overflowed_later)
         return jax.tree.map(lambda p, q: jnp.where(first, p, q), a, b)
 
     guards = map(find_guard, states)
     scale, growths, backoffs = functools.reduce(
-        more_careful, [(g.scale, g.tally.growths, g.tally.backoffs) for g in guards]
+        lower, [(g.scale, g.tally.growths, g.tally.backoffs) for g in guards]
     )
 
     def adopt(guard: LossScaleState) -> LossScaleState:

@@ -1,9 +1,10 @@
 """Finite checks and selection over pytrees, for loops written by hand."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jmp_scale._common.trees import PyTree, is_inexact
 
@@ -26,7 +27,7 @@ def all_finite(tree: PyTree) -> jax.Array:
     return jnp.stack(checks).all() if checks else jnp.array(True)
 
 
-def select_tree(pred: Any, a: T, b: T) -> T:
+def select_tree(pred: ArrayLike, a: T, b: T) -> T:
     """Returns `a` if `pred` is true, and otherwise `b`. It works under `jit`.
 
     Args:

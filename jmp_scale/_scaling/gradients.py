@@ -159,11 +159,11 @@ def accumulate_scaled_grad(
             )
         ((count,),) = lengths
 
-        def add(total: PyTree, batch: Any) -> tuple[PyTree, Any]:
+        def add(total: PyTree, batch: PyTree) -> tuple[PyTree, Any]:
             value, grads = grad(params, *batch)
             return jax.tree.map_with_path(merge, total, multiply(grads, 1 / count)), value
 
-        def merge(path: Any, total: jax.Array, new: jax.Array) -> jax.Array:
+        def merge(path: jax.tree_util.KeyPath, total: jax.Array, new: jax.Array) -> jax.Array:
             # Flax's float8 state holds maxima, which a mean would understate.
             return jnp.maximum(total, new) if is_overwrite(path) else total + new
 

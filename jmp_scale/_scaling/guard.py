@@ -1,4 +1,4 @@
-"""The guarded update: unscale, check, clip, then run the optimizer or skip it."""
+"""The guarded update. `Guard.run` is the whole step, in order."""
 
 import dataclasses
 import functools
@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jmp_scale._common.trees import PyTree, cast_like, is_inexact, is_narrow, widen
-from jmp_scale._scaling import branches, fit, master as masters, moments
-from jmp_scale._scaling.growth import Held, Update, take_and_keep
+from jmp_scale._common.trees import PyTree, is_inexact, is_narrow, widen
+from jmp_scale._scaling import branches, checks, master as masters, moments
 from jmp_scale._scaling.leaves import Layout, Leaves
-from jmp_scale._scaling.lookup import CLIP_ACCUMULATED, instances
+from jmp_scale._scaling.lookup import takes_per_example_gradients
 from jmp_scale._scaling.monitor import Monitoring, new_monitor, observe
 from jmp_scale._scaling.norm import Shards
-from jmp_scale._scaling.optimize import Optimize, OptimizerState
+from jmp_scale._scaling.optimize import OptimizerState, Results
 from jmp_scale._scaling.scales import LossScale, times, to_scale_state
 from jmp_scale._scaling.state import (
     BareLink,
@@ -33,16 +32,26 @@ from jmp_scale._scaling.state import (
     with_earlier,
     worst_leaf,
 )
+from jmp_scale._scaling.structure import (
+    Padded,
+    Update,
+    keep_dtypes,
+    matching_branches,
+    without_weak_types,
+)
 
 # A GPU's host may wait for each conditional, but compile time is quadratic in the size of one.
 MAX_LEAVES_IN_ONE_COND = 512
 
-_Carry = tuple[Held, Fault]
+_Carry = tuple[Padded, Fault]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
-    """The settings and methods behind the transformation that `with_loss_scale` returns."""
+    """The settings and methods behind the transformation that `with_loss_scale` returns.
+
+    A pickled transformation names this class, its fields, `init` and `update`.
+    """
 
     inner: optax.GradientTransformationExtraArgs | None
     loss_scale: LossScale
@@ -60,25 +69,20 @@ class Guard:
         layout = Layout.of(params)
         leaves, master = layout.take(params), None
         if self.master_bits < 32:
-            fit.check_16_bit(layout, leaves, self.master_bits)
-        if self.master_weights and any(map(is_narrow, leaves)):
+            checks.check_16_bit(layout, leaves, self.master_bits)
+        if self.master_bits < 32 or (self.master_weights and any(map(is_narrow, leaves))):
             if self.inner is None:
-                fit.refuse_narrow_in_bare_link(layout, leaves)
+                checks.refuse_narrow_in_bare_link(layout, leaves)
             master = masters.new_master(layout, leaves, self.master_bits)
         if master is not None or self.moment_bits < 32:
             leaves = [widen(leaf) for leaf in leaves]
-        inner_state: Any
+        inner_state: PyTree
         if self.inner is None:
             inner_state = BareLink() if self.max_norm is None else ClippingLink()
         else:
             inner_state = self.inner.init(layout.put(leaves))
-            inner_state = moments.narrowed(cast_like(inner_state, inner_state), self.moment_bits)
-        if instances(inner_state, LossScaleState):
-            raise ValueError("inner already holds with_loss_scale. Use it once, outermost.")
-        if self.max_norm is not None and instances(inner_state, optax.MultiStepsState):
-            raise ValueError(CLIP_ACCUMULATED)
-        if self.max_norm is not None and _is_private(inner_state):
-            raise ValueError(fit.CLIP_EXAMPLES)
+            inner_state = moments.quantize_new(without_weak_types(inner_state), self.moment_bits)
+        checks.check_inner(inner_state, clips=self.max_norm is not None)
         scale = to_scale_state(self.loss_scale)
         stacks = leaves if self.monitor == "depths" else ()
         monitor = new_monitor(layout.names, stacks) if self.monitor else None
@@ -90,166 +94,220 @@ class Guard:
         return self.run(updates, state, params, extra_args, apply=False)
 
     def run(
-        self, grads: PyTree, state: Any, params: PyTree, extra: dict[str, Any], *, apply: bool
+        self,
+        grads: PyTree,
+        state: LossScaleState,
+        params: PyTree,
+        extra_args: dict[str, Any],
+        *,
+        apply: bool,
     ) -> tuple[PyTree, LossScaleState]:
-        """Returns the new parameters if `apply`, else the updates, with the new state."""
-        if not isinstance(state, LossScaleState):
-            raise TypeError(
-                f"state must come from this transformation's init, got {type(state).__name__}. "
-                "The order is (grads, state, params). Convert a plain optimizer's state with "
-                "jmp_scale.wrap_state."
-            )
-        fit.check_settings(
-            state,
-            bare=self.inner is None,
-            master_weights=self.master_weights,
-            monitor=bool(self.monitor),
-        )
-        fit.check_widths(state, self.master_bits, self.moment_bits)
+        """Takes a step. Returns the new parameters if `apply`, or else the updates, and the state.
+
+        Do not put `jit` around this: it would freeze the Python values that the optimizer reads.
+        """
+        # 1. Check the arguments, and pick out their floating-point leaves.
         if isinstance(params, optax.LookaheadParams) and type(grads) is not type(params):
             grads = optax.LookaheadParams(grads, optax.tree.zeros_like(grads))
         layout = Layout.of(grads)
-        overwrites = self.inner is not None and any(layout.overwrite)
-        if params is None and (apply or overwrites or state.master is not None):
-            raise ValueError("This update needs the parameters: tx.update(grads, state, params).")
-        # Line searches take the gradient a second time, as `grad`.
-        again = list(map(id, jax.tree.leaves(extra.get("grad"))))
-        grad_is_scaled = bool(again) and again == list(map(id, jax.tree.leaves(grads)))
-        leaves = [jnp.asarray(g) for g in layout.take(grads)]
-        weights = None if params is None else [jnp.asarray(p) for p in layout.take(params)]
-        if weights is not None:
-            fit.check_gradients(layout, leaves, weights, clips=self.max_norm is not None)
-            if self.master_weights:
-                fit.check_master_copies(state, layout, weights)
-        stay_narrow = not self.master_weights and (weights is None or any(map(is_narrow, weights)))
-        private = weights is None and _is_private(state.inner_state)
-        widths = self.master_bits, self.moment_bits
-        optimize = Optimize(
-            self.inner, layout, leaves, weights, extra, apply, stay_narrow, private, *widths
+        scaled, param_leaves = self._checked_leaves(layout, grads, state, params, apply=apply)
+        per_example = param_leaves is None and takes_per_example_gradients(state.inner_state)
+        results = Results(
+            layout,
+            scaled,
+            param_leaves or [],
+            apply,
+            self.inner is None,
+            per_example,
+            self.master_bits,
         )
-        out, state = self._step(optimize, state, grad_is_scaled)
-        out = optimize.returned(out, state.tally.finite if self.skip_nonfinite else True)
-        return layout.put(out, params if apply else grads), state
 
-    def _step(
-        self, optimize: Optimize, state: LossScaleState, grad_is_scaled: bool
-    ) -> tuple[Leaves, LossScaleState]:
-        # No jit may go around this. It would freeze the Python values that the optimizer reads.
-        grads, layout, extra = optimize.grads, optimize.layout, optimize.extra
-        checked, names = _to_check(grads, layout, extra)
-        shards = Shards.around(self.axes, checked, names)
-        scaled, squares, norm, finite, inverse, factor = _measure(
-            checked, state.scale.loss_scale, self.max_norm, shards
-        )
-        too_large = None
+        # 2. Read the gradients once, for their global norm. It is finite only if they all are.
+        measured, names = _leaves_to_measure(scaled, layout, extra_args.get("value"))
+        shards = Shards.around(self.axes, measured, names)
+        norm = _measure(measured, state.scale.loss_scale, self.max_norm, shards)
+        good, too_large = norm.finite, None
         if self.skip_above is not None:
-            too_large = finite & (norm > self.skip_above)
-            finite &= ~too_large
-        if grad_is_scaled:
-            unscaled = layout.put([times(g, inverse) for g in grads])
-            optimize = optimize._replace(extra={**extra, "grad": unscaled})
+            too_large = norm.finite & (norm.value > self.skip_above)
+            good = norm.finite & ~too_large
+        if _are_same_arrays(extra_args.get("grad"), grads):  # A line search takes them twice.
+            unscaled = layout.put([times(g, norm.unscale) for g in scaled])
+            extra_args = {**extra_args, "grad": unscaled}
 
-        def update(grads: Leaves, old: OptimizerState) -> tuple[Leaves, OptimizerState]:
-            pairs = zip(grads, layout.overwrite, strict=True)
-            return optimize.take([widen(g) if o else times(g, factor) for g, o in pairs], old)
-
-        inner_state = cast_like(state.inner_state, state.inner_state)
-        held = Held(OptimizerState(inner_state, state.master), earlier_of(state))
-        diagnosis = functools.partial(_diagnosis, finite, scaled, names, shards)
-        if isinstance(finite, jax.core.Tracer):
-            out, (held, fault) = self._traced(
-                optimize, update, finite, diagnosis, held, state.fault
+        # 3. A good step unscales and clips them, and runs the optimizer on the master weights.
+        def optimize(scaled: Leaves, old: OptimizerState) -> tuple[Leaves, OptimizerState]:
+            pairs = zip(scaled, layout.overwrite, strict=True)
+            factor = norm.unscale_and_clip
+            grads = [widen(g) if overwrite else times(g, factor) for g, overwrite in pairs]
+            copies = masters.copies_in(old.master, layout)
+            weights = param_leaves and list(map(masters.weight, param_leaves, copies))
+            updates, inner_state = self._update_inner(
+                layout, grads, old.inner_state, weights, param_leaves, extra_args
             )
-        else:  # Outside jit the optimizer runs as plain Python, as it does when it is not wrapped.
-            validate_stored(state)
-            old = held.in_use()
-            runs = finite or not self.skip_nonfinite
-            out, new = update(grads, old) if runs else (optimize.skipped(), old)
-            held, fault = Held(new, None), state.fault if finite else diagnosis(light=False)()
-        monitor = state.monitor and observe(
-            state.monitor, layout.names, grads, squares, finite, shards
-        )
-        own = LossScaleState(state.scale, state.tally, fault, None, None, None)
-        own = _record_step(own, finite, norm, too_large)
-        state = own._replace(**held.newest._asdict(), monitor=monitor)
-        return out, with_earlier(state, held.earlier)
+            out, master = results.applied(grads, updates, weights or [], old.master)
+            return out, OptimizerState(inner_state, master)
 
-    def _traced(
+        # 4. Take that step, or skip it and note which leaf was at fault.
+        fault_finder = functools.partial(_fault_finder, good, norm.scaled_squares, names, shards)
+        out, (optimizer, fault) = self._run_or_skip(good, optimize, results, state, fault_finder)
+
+        # 5. Record the step and adjust the scale, whether it was skipped or not.
+        monitor = state.monitor
+        if monitor is not None:
+            monitor = observe(monitor, layout.names, scaled, norm.squares, good, shards)
+        scale, tally = record_step(state.scale, state.tally, good, norm.value, too_large)
+        inner_state, master = optimizer.newest
+        new_state = LossScaleState(scale, tally, fault, inner_state, master, monitor)
+        out = results.finish(out, applied=good if self.skip_nonfinite else True)
+        tree = layout.put(out, params if apply else grads)
+        return tree, with_earlier(new_state, optimizer.earlier)
+
+    def _checked_leaves(
+        self, layout: Layout, grads: PyTree, state: LossScaleState, params: PyTree, *, apply: bool
+    ) -> tuple[Leaves, Leaves | None]:
+        """The leaves of the gradients, and those of the parameters if they were given."""
+        bare, monitor = self.inner is None, bool(self.monitor)
+        checks.check_state(state, bare=bare, master_weights=self.master_weights, monitor=monitor)
+        checks.check_widths(state, self.master_bits, self.moment_bits)
+        scaled = [jnp.asarray(g) for g in layout.take(grads)]
+        if params is None:
+            if apply or state.master is not None or (not bare and any(layout.overwrite)):
+                raise ValueError(
+                    "This update needs the parameters: tx.update(grads, state, params)."
+                )
+            return scaled, None
+        param_leaves = [jnp.asarray(p) for p in layout.take(params)]
+        checks.check_gradients(layout, scaled, param_leaves, clips=self.max_norm is not None)
+        if self.master_weights:
+            checks.check_master_copies(state, layout, param_leaves)
+        return scaled, param_leaves
+
+    def _update_inner(
         self,
-        optimize: Optimize,
-        update: Update,
-        finite: jax.Array,
-        diagnosis: Callable[..., Callable[[], Fault]],
-        held: Held,
-        fault: Fault,
+        layout: Layout,
+        grads: Leaves,
+        state: PyTree,
+        weights: Leaves | None,
+        params: Leaves | None,
+        extra_args: dict[str, Any],
+    ) -> tuple[Leaves, PyTree]:
+        """Calls the wrapped optimizer, which sees `weights` in place of `params`."""
+        if (inner := self.inner) is None:
+            return grads, state
+        pairs = zip(grads, layout.overwrite, strict=True)
+        tree = layout.put([jnp.zeros_like(g) if overwrite else g for g, overwrite in pairs])
+        if isinstance(tree, optax.LookaheadParams):  # Only its fast parameters have gradients.
+            tree = tree.fast
+        weight_tree = None if weights is None else layout.put(weights)
+        # Without master weights, the optimizer's state was made in the parameters' own dtypes.
+        stay_narrow = not self.master_weights and (params is None or any(map(is_narrow, params)))
+
+        def update(old: PyTree) -> tuple[Leaves, PyTree]:
+            # Widened gradients may meet a narrow optimizer state, which strict promotion refuses.
+            with jax.numpy_dtype_promotion("standard"):
+                updates, new = inner.update(tree, old, weight_tree, **extra_args)
+            return layout.take(updates), keep_dtypes(new, old, stay_narrow=stay_narrow)
+
+        if self.moment_bits == 32:
+            return update(state)
+        is_traced = any(isinstance(grad, jax.core.Tracer) for grad in grads)
+        return moments.update_quantized(update, state, is_traced=is_traced)
+
+    def _run_or_skip(
+        self,
+        good: jax.Array,
+        optimize: Update,
+        results: Results,
+        state: LossScaleState,
+        fault_finder: Callable[..., Callable[[], Fault]],
     ) -> tuple[Leaves, _Carry]:
-        """Runs `update` or skips it, where `finite` is not known until the step runs."""
-        grads, defer = optimize.grads, not optimize.apply
-        split = len(grads) > MAX_LEAVES_IN_ONE_COND
-        diagnose = diagnosis(light=self.skip_nonfinite and (split or defer))
-        advance, keep = take_and_keep(update, grads, held)
+        """Returns the step's results, the optimizer's next state, and the latest fault."""
+        grads, inner_state = results.grads, without_weak_types(state.inner_state)
+        old = Padded(OptimizerState(inner_state, state.master), earlier_of(state))
+
+        # Outside jit the optimizer runs as plain Python, as it does when it is not wrapped.
+        if not isinstance(good, jax.core.Tracer):
+            validate_stored(state)
+            if good or not self.skip_nonfinite:
+                out, new = optimize(grads, old.in_use())
+            else:
+                out, new = results.skipped(), old.in_use()
+            return out, (Padded(new, None), state.fault if good else fault_finder(hoist=False)())
+
+        defer, split = not results.apply, len(grads) > MAX_LEAVES_IN_ONE_COND
+        new_fault = fault_finder(hoist=self.skip_nonfinite and (defer or split))
+        advance, keep = matching_branches(optimize, grads, old)
         if not self.skip_nonfinite:
-            out, held = advance(grads, held)
-            return out, (held, lax.cond(finite, lambda: fault, diagnose))
+            out, padded = advance(grads, old)
+            return out, (padded, lax.cond(good, lambda: state.fault, new_fault))
 
         def take(grads: Leaves, carry: _Carry) -> tuple[Leaves, _Carry]:
-            out, new = advance(grads, carry[0])
-            return out, (new, carry[1])
+            optimizer, fault = carry
+            out, optimizer = advance(grads, optimizer)
+            return out, (optimizer, fault)
 
         def skip(grads: Leaves, carry: _Carry) -> tuple[Leaves, _Carry]:
-            return optimize.skipped(), (keep(carry[0]), diagnose())
+            optimizer, _ = carry
+            return results.skipped(), (keep(optimizer), new_fault())
 
-        return branches.cond(finite, take, skip, grads, (held, fault), defer=defer, split=split)
-
-
-def _is_private(inner_state: PyTree) -> bool:
-    return bool(instances(inner_state, optax.contrib.DifferentiallyPrivateAggregateState))
+        return branches.cond(good, take, skip, grads, (old, state.fault), defer=defer, split=split)
 
 
-class _Measured(NamedTuple):
-    scaled: jax.Array  # Each leaf's squared norm on this shard.
+def _leaves_to_measure(
+    grads: Leaves, layout: Layout, value: jax.Array | None
+) -> tuple[Leaves, list[str]]:
+    """The arrays that must be finite, and their names.
+
+    Flax's float8 state and the `value` argument are among them, but are not gradients. Multiplied
+    by zero, they add nothing to the norm unless they are NaN or infinite.
+    """
+    pairs = zip(grads, layout.overwrite, strict=True)
+    leaves, names = [times(g, 0.0) if overwrite else g for g, overwrite in pairs], [*layout.names]
+    if value is not None and is_inexact(value):
+        return [*leaves, times(value, 0.0)], [*names, "value"]
+    return leaves or [jnp.zeros((), jnp.float32)], names or [""]
+
+
+class _Norm(NamedTuple):
+    """The gradients' global norm, and what follows from it."""
+
+    scaled_squares: jax.Array  # Each leaf's squared norm on this shard.
     squares: jax.Array  # The same, unscaled.
-    norm: jax.Array
+    value: jax.Array
     finite: jax.Array
-    inverse: jax.Array  # Unscales.
-    factor: jax.Array  # Unscales and clips.
+    unscale: jax.Array  # This and the next are factors to multiply the gradients by.
+    unscale_and_clip: jax.Array
 
 
 @functools.partial(jax.jit, static_argnames="shards", inline=True)
-def _measure(leaves: Leaves, scale: jax.Array, max_norm: float | None, shards: Shards) -> _Measured:
+def _measure(leaves: Leaves, scale: jax.Array, max_norm: float | None, shards: Shards) -> _Norm:
     inverse = 1 / scale
     # Unscaling the sums, and not the gradients, leaves the pass over them a plain dot product.
-    scaled = shards.squared_norms(leaves)
-    squares = times(times(scaled, inverse), inverse)
+    scaled_squares = shards.squared_norms(leaves)
+    squares = times(times(scaled_squares, inverse), inverse)
     norm = jnp.sqrt(shards.total(squares.sum()))
     factor = inverse.astype(norm.dtype)
     if max_norm is not None:
         factor *= jnp.where(norm > max_norm, max_norm / norm, 1)
-    return _Measured(scaled, squares, norm, jnp.isfinite(norm), inverse, factor)
+    return _Norm(scaled_squares, squares, norm, jnp.isfinite(norm), inverse, factor)
 
 
-_record_step = jax.jit(record_step, inline=True)
+def _are_same_arrays(a: PyTree, b: PyTree) -> bool:
+    ids = list(map(id, jax.tree.leaves(a)))
+    return bool(ids) and ids == list(map(id, jax.tree.leaves(b)))
 
 
-def _diagnosis(
-    finite: jax.Array, squares: jax.Array, names: list[str], shards: Shards, *, light: bool
+def _fault_finder(
+    good: jax.Array, squares: jax.Array, names: list[str], shards: Shards, *, hoist: bool
 ) -> Callable[[], Fault]:
-    """Returns the part of finding the fault that runs in the skipping branch.
+    """Returns the function with which the skipping branch finds the bad leaf.
 
-    If `light`, the collective and the argmax are done beforehand. XLA's GPU compiler fuses a cond
-    with its neighbours if it holds only simple operations, and neither branch just hands its
-    operands back. That saves `tx.update` two passes, as its caller adds the updates after the cond.
+    If `hoist`, the collective and the argmax are done now, outside the `cond`. XLA's GPU compiler
+    fuses a `cond` with its neighbours if it holds only simple operations, and neither branch just
+    returns its operands. That saves `tx.update` two passes over the parameters, because its caller
+    adds the updates after the `cond`.
     """
-    if not light:
+    if not hoist:
         return lambda: find_fault(shards.total(squares), names)
-    totals = shards.total_unless(finite, squares)
+    totals = shards.total_unless(good, squares)
     return functools.partial(find_fault, totals, names, worst_leaf(totals))
-
-
-def _to_check(grads: Leaves, layout: Layout, extra: dict[str, Any]) -> tuple[Leaves, list[str]]:
-    """What must be finite, with names. What is no gradient is zeroed, to stay out of the norm."""
-    pairs = zip(grads, layout.overwrite, strict=True)
-    values, names = [times(g, 0.0) if overwrite else g for g, overwrite in pairs], [*layout.names]
-    if is_inexact(extra.get("value")):
-        return [*values, times(extra["value"], 0.0)], [*names, "value"]
-    return values or [jnp.zeros((), jnp.float32)], names or [""]

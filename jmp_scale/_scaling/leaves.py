@@ -11,11 +11,11 @@ from jmp_scale._common.trees import PyTree, is_inexact, path_name
 from jmp_scale._scaling.scales import is_overwrite
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return node is None
 
 
-Leaves = list[Any]
+Leaves = list[Any]  # An array for each floating-point leaf. A list of master copies has Nones too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Layout:
     treedef: Any
     positions: tuple[int, ...]
     names: tuple[str, ...]
-    overwrite: tuple[bool, ...]
+    overwrite: tuple[bool, ...]  # Whether each is Flax's float8 state. See `is_overwrite`.
 
     @classmethod
     def of(cls, tree: PyTree) -> "Layout":
@@ -34,7 +34,7 @@ class Layout:
         names = tuple(path_name(path) or "(root)" for path in paths.values())
         return cls(treedef, tuple(paths), names, tuple(map(is_overwrite, paths.values())))
 
-    def _flatten(self, tree: PyTree) -> list[Any]:
+    def _flatten(self, tree: PyTree) -> Leaves:
         try:
             return self.treedef.flatten_up_to(tree)
         except ValueError as error:
@@ -44,7 +44,7 @@ class Layout:
                 f"Is grads still a (loss, grads) pair, or params a whole NNX module? {cause}"
             ) from None
 
-    def take(self, tree: PyTree) -> list[Any]:
+    def take(self, tree: PyTree) -> Leaves:
         """The leaves of `tree` at the floating-point positions."""
         leaves = self._flatten(tree)
         return [leaves[i] for i in self.positions]

@@ -1,6 +1,7 @@
 """Finding the loss scale inside an optimizer state, and refusing wrong placements."""
 
 import collections
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -15,6 +16,9 @@ from jmp_scale._scaling.state import BareLink, ClippingLink, LossScaleState
 
 T = TypeVar("T")
 
+# From the root down: each ancestor of a node, with its children before and after the node's branch.
+_Ancestors = tuple[tuple[PyTree, list[PyTree], list[PyTree]], ...]
+
 _HOW_TO_NEST = "Put it outermost: jmp_scale.with_loss_scale(optax.chain(...))."
 HOW_TO_SWITCH = (
     "To change the setting, restore the state with its old one, then convert it: "
@@ -27,7 +31,7 @@ CLIP_ACCUMULATED = (
 )
 
 
-def is_guard(node: Any) -> bool:
+def is_guard(node: object) -> bool:
     return isinstance(node, LossScaleState)
 
 
@@ -35,34 +39,38 @@ def is_bare(guard: LossScaleState) -> bool:
     return isinstance(guard.inner_state, BareLink | ClippingLink)
 
 
-def instances(tree: PyTree, kind: Any) -> list[Any]:
+def instances(tree: PyTree, kind: type | types.UnionType) -> list[Any]:
     """The outermost nodes of `tree` that are of `kind`."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _search(node: Any, trail: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-    """Yields each scale with its trail: every ancestor, and the siblings before and after."""
+def takes_per_example_gradients(inner_state: PyTree) -> bool:
+    return bool(instances(inner_state, optax.contrib.DifferentiallyPrivateAggregateState))
+
+
+def _search(node: PyTree, ancestors: _Ancestors) -> Iterator[tuple[PyTree, _Ancestors]]:
+    """Yields each loss scale or `with_loss_scale` state, with the nodes above it."""
     if is_guard(node) or isinstance(node, LossScale):
-        yield node, trail
+        yield node, ancestors
         if is_guard(node):
             yield from ((inner, ()) for inner in instances(node.inner_state, LossScaleState))
         return
     children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
     for i, child in enumerate(children):
         if child is not node and instances(child, LossScaleState | LossScale):
-            yield from _search(child, (*trail, (node, children[:i], children[i + 1 :])))
+            yield from _search(child, (*ancestors, (node, children[:i], children[i + 1 :])))
 
 
-def _is_link(node: Any) -> bool:
+def _is_link(node: object) -> bool:
     """Whether `node` looks like a transformation's state, and not, say, like parameters."""
     if type(node) is tuple:
         return all(map(_is_link, node))
     return isinstance(node, tuple)
 
 
-def _check_placement(guard: LossScaleState, trail: tuple[Any, ...]) -> None:
-    for parent, before, after in trail:
+def _check_placement(guard: LossScaleState, ancestors: _Ancestors) -> None:
+    for parent, before, after in ancestors:
         if isinstance(parent, optax.MultiStepsState):
             raise ValueError(
                 "with_loss_scale is inside optax.MultiSteps, where one overflow poisons the "
@@ -91,7 +99,8 @@ def _check_placement(guard: LossScaleState, trail: tuple[Any, ...]) -> None:
             raise ValueError(CLIP_ACCUMULATED)
 
 
-def _find(state: PyTree) -> Any:
+def _find(state: PyTree) -> PyTree:
+    """The one loss scale or `with_loss_scale` state inside `state`."""
     found = list(_search(state, ()))
     if not found:
         raise ValueError(
@@ -103,20 +112,20 @@ def _find(state: PyTree) -> Any:
             f"state holds {len(found)} loss scales. Pass the state of one optimizer, and use "
             f"with_loss_scale once in each. {_HOW_TO_NEST}"
         )
-    node, trail = found[0]
+    node, ancestors = found[0]
     if not is_guard(node):
         return node
-    _check_placement(node, trail)
+    _check_placement(node, ancestors)
     return unbox(node)
 
 
-def _is_box(node: Any) -> bool:
+def _is_box(node: object) -> bool:
     module = nnx.loaded()
     return module is not None and isinstance(node, module.Variable)
 
 
 def unbox(tree: T) -> T:
-    """`nnx.Optimizer` keeps each array of the state in a Variable."""
+    """Takes the arrays out of the Variables in which `nnx.Optimizer` keeps its state."""
     if nnx.loaded() is None:
         return tree
     return jax.tree.map(lambda x: x.get_value() if _is_box(x) else x, tree, is_leaf=_is_box)
@@ -135,7 +144,7 @@ def find_guard(state: PyTree) -> LossScaleState:
     return found._replace(monitor=Monitor(**found.monitor)) if is_raw else found
 
 
-def current_scale(state: PyTree) -> Any:
+def current_scale(state: PyTree) -> jax.Array:
     """Returns the scale of a loss scale, or of an optimizer state with one inside."""
     found = _find(state)
     return found.scale.loss_scale if is_guard(found) else found.loss_scale
@@ -145,7 +154,7 @@ def replace_guard(state: T, change: Callable[[LossScaleState], LossScaleState]) 
     """Returns `state` with its `with_loss_scale` state changed."""
     new = change(find_guard(state))
 
-    def swap(node: Any) -> Any:
+    def swap(node: PyTree) -> PyTree:
         if not is_guard(node):
             return node
         if isinstance(node.monitor, Mapping):
@@ -153,10 +162,9 @@ def replace_guard(state: T, change: Callable[[LossScaleState], LossScaleState]) 
                 "state was saved with monitor=True and restored with monitor=False. "
                 f"{HOW_TO_SWITCH}"
             )
-        boxed = _is_box(node.scale.loss_scale)
-        return (
-            node._make(_boxed_like(*pair) for pair in zip(new, node, strict=True)) if boxed else new
-        )
+        if not _is_box(node.scale.loss_scale):
+            return new
+        return node._make(_boxed_like(*pair) for pair in zip(new, node, strict=True))
 
     return jax.tree.map(swap, state, is_leaf=is_guard)
 

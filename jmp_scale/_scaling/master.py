@@ -1,10 +1,15 @@
-"""Master copies of narrow parameters: whole in float32, as a byte of remainder, or not at all."""
+"""Master weights of narrow parameters.
 
-from typing import Any, TypeVar
+What the state stores for one parameter is called its copy. With `master_bits=32` that is the whole
+value in float32. With 24 it is a remainder of one byte (see `split.py`), and with 16 it is None.
+"""
+
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jmp_scale._common.trees import PyTree, is_narrow, widen
 from jmp_scale._precision.casts import saturating_cast
@@ -42,7 +47,7 @@ def copies_in(master: PyTree, layout: Layout) -> Leaves:
     return [None] * len(layout.names) if tree is None else layout.take(tree)
 
 
-def holding(copies: Leaves, master: PyTree, layout: Layout) -> PyTree:
+def with_copies(master: PyTree, copies: Leaves, layout: Layout) -> PyTree:
     """`master`, with other copies or remainders."""
     if isinstance(master, Master24):
         return master._replace(remainders=layout.put(copies))
@@ -53,41 +58,37 @@ def _is_remainder(copy: jax.Array | None) -> bool:
     return copy is not None and copy.dtype in split.PARAMETERS
 
 
-def round_to(master: jax.Array, dtype: Any) -> jax.Array:
-    """The parameter that stands for `master`. It stops at the format's largest value."""
-    return saturating_cast(master, dtype)
-
-
 def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
 def weight(param: jax.Array, master: jax.Array | None) -> jax.Array:
-    """The value that the optimizer works on.
+    """The full-precision value of a parameter, which the optimizer works on.
 
-    Where the parameter is no longer the rounded master, someone has loaded or edited it, and it
-    wins. Bits are compared because XLA may skip a rounding between two float operations.
+    An element that no longer equals its rounded master has been loaded or edited since the last
+    step, so its own value is used. Bits are compared because XLA may skip a rounding between two
+    float operations.
     """
     if master is None:
         return widen(param)
     if _is_remainder(master):
         fits = split.PARAMETERS[master.dtype] == param.dtype
-        return split.joined(param, master) if fits else widen(param)
+        return split.join(param, master) if fits else widen(param)
     wide = widen(param)
-    same = _bits(round_to(master, param.dtype)) == _bits(param)
+    same = _bits(saturating_cast(master, param.dtype)) == _bits(param)
     return jnp.where(same, master, wide)
 
 
-def _readable(param: jax.Array, master: jax.Array | None) -> jax.Array:
-    """`weight`, moved off any tie that a cast would round away from `param`."""
+def _exported_weight(param: jax.Array, master: jax.Array | None) -> jax.Array:
+    """`weight`, nudged by one float32 step wherever a cast would not give `param` back."""
     value = weight(param, master)
     if not (_is_remainder(master) and is_narrow(param)):
         return value
-    same = _bits(round_to(value, param.dtype)) == _bits(param)
+    same = _bits(saturating_cast(value, param.dtype)) == _bits(param)
     return jnp.where(same, value, jnp.nextafter(value, widen(param)))
 
 
-def converted(old: PyTree, fresh: PyTree, params: PyTree) -> PyTree:
+def convert_master(old: PyTree, fresh: PyTree, params: PyTree) -> PyTree:
     """`fresh`, the master of a new state for `params`, with the digits that `old` holds."""
 
     def convert(
@@ -97,18 +98,18 @@ def converted(old: PyTree, fresh: PyTree, params: PyTree) -> PyTree:
             return new
         if new.dtype == kept.dtype:
             return kept
-        value = _readable(param, kept)
+        value = _exported_weight(param, kept)
         return split.remainder_of(value, param) if _is_remainder(new) else value
 
     layout = Layout.of(params)
     copies = map(convert, layout.take(params), copies_in(fresh, layout), copies_in(old, layout))
     if isinstance(old, NarrowMaster) and isinstance(fresh, NarrowMaster):
         fresh = fresh._replace(count=old.count)
-    return holding(list(copies), fresh, layout)
+    return with_copies(fresh, list(copies), layout)
 
 
-def delta(param: jax.Array, target: jax.Array, dtype: Any) -> jax.Array:
-    """The update that takes `param` to `target`. A half-precision one would often miss."""
+def delta(param: jax.Array, target: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The update that takes `param` exactly to `target`. It needs a wider `dtype` than theirs."""
     return _widen_rounded(target).astype(dtype) - param.astype(dtype)
 
 
@@ -152,11 +153,11 @@ def master_weights(state: PyTree, params: T) -> T:
     master = _tree_of(find_guard(state).master)
     layout = Layout.of(params)
     leaves = layout.take(params)
-    copies = [None] * len(leaves) if master is None else _copies(layout, master, params)
-    return layout.put([_readable(p, m) for p, m in zip(leaves, copies, strict=True)], params)
+    copies = [None] * len(leaves) if master is None else _copies_by_order(layout, master, params)
+    return layout.put([_exported_weight(p, m) for p, m in zip(leaves, copies, strict=True)], params)
 
 
-def _copies(layout: Layout, master: PyTree, params: PyTree) -> list[Any]:
+def _copies_by_order(layout: Layout, master: PyTree, params: PyTree) -> Leaves:
     # Matched by order, as NNX wraps the leaves of parameters and of state differently.
     narrow = [is_narrow(leaf) for leaf in layout.take(params)]
     copies = jax.tree.leaves(master)
@@ -177,7 +178,7 @@ def _is_float32(leaf: jax.Array) -> bool:
 
 def _remainder(value: jax.Array, old: jax.Array | None) -> jax.Array:
     dtype = value.dtype if old is None or is_narrow(value) else split.PARAMETERS[old.dtype]
-    return split.remainder_of(jnp.asarray(value, jnp.float32), round_to(value, dtype))
+    return split.remainder_of(jnp.asarray(value, jnp.float32), saturating_cast(value, dtype))
 
 
 def sync_master_weights(state: T, params: PyTree) -> T:
@@ -213,15 +214,15 @@ def sync_master_weights(state: T, params: PyTree) -> T:
         given = unbox(params)
         layout = Layout.of(given)
         leaves = layout.take(given)
-        copies, in_bytes = copies_in(guard.master, layout), isinstance(guard.master, Master24)
+        copies, has_remainders = copies_in(guard.master, layout), isinstance(guard.master, Master24)
         everywhere = guard.master is None and not any(map(is_narrow, leaves))
         for i, (name, new, old) in enumerate(zip(layout.names, leaves, copies, strict=True)):
             if old is not None and jnp.shape(new) != old.shape:
                 raise ValueError(f"params: {name!r} has shape {jnp.shape(new)}, not {old.shape}.")
             if old is not None or is_narrow(new) or (everywhere and _is_float32(new)):
-                copies[i] = _remainder(new, old) if in_bytes else jnp.array(new, jnp.float32)
-        if in_bytes:
-            return guard._replace(master=holding(copies, guard.master, layout))
+                copies[i] = _remainder(new, old) if has_remainders else jnp.array(new, jnp.float32)
+        if has_remainders:
+            return guard._replace(master=with_copies(guard.master, copies, layout))
         has_copies = any(copy is not None for copy in copies)
         return guard._replace(master=layout.put(copies) if has_copies else None)
 

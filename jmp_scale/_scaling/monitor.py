@@ -17,9 +17,10 @@ from jmp_scale._scaling.state import encode_names
 
 HISTORY = 50
 DEEPEST = 256  # A longer axis is not taken for a stack of layers.
-_MOST = np.iinfo(np.int32).max
+_INT32_MAX = np.iinfo(np.int32).max
 
-# Depths change the state's shapes, so states stored with `True` could not be restored with them.
+# "depths" is a separate setting because it changes the state's shapes. If `True` implied it, the
+# states that were stored with `True` could not be restored.
 Monitoring = bool | Literal["depths"]
 
 
@@ -133,11 +134,11 @@ def observe(
     sums = jnp.stack([squares[: len(grads)].astype(jnp.float32), counts], 1)
     depths = [0] * len(grads)
     names, rows = _layers(leaf_names, depths)
-    if len(names) != len(monitor.norms):  # A stored monitor may have one row for a whole stack.
-        names, rows = _layers(leaf_names, depths := _depths(leaf_names, grads))
-    whole, stacked = (
-        [i for i, d in enumerate(depths) if bool(d) is flag] for flag in (False, True)
-    )
+    if len(names) != len(monitor.norms):  # Then it was made with a row for each depth.
+        depths = _depths(leaf_names, grads)
+        names, rows = _layers(leaf_names, depths)
+    whole = [i for i, depth in enumerate(depths) if not depth]
+    stacked = [i for i, depth in enumerate(depths) if depth]
     if stacked:
         split = (_by_depth(grads[i], sums[i, 0]) for i in stacked)
         sums = jnp.concatenate([sums[np.array(whole, np.int32)], *split])
@@ -145,12 +146,12 @@ def observe(
     layer_squares, underflows = jax.ops.segment_sum(shards.total(sums), index, len(names)).T
     shifted = jnp.concatenate([monitor.norms[:, 1:], jnp.sqrt(layer_squares)[:, None]], 1)
 
-    def add(total: jax.Array, more: jax.Array) -> jax.Array:
-        return total + jnp.minimum(more.astype(jnp.int32), _MOST - total)
+    def saturating_add(total: jax.Array, more: jax.Array) -> jax.Array:
+        return total + jnp.minimum(more.astype(jnp.int32), _INT32_MAX - total)
 
     return monitor._replace(
         norms=jnp.where(finite, shifted, monitor.norms),
         filled=jnp.minimum(monitor.filled + finite.astype(jnp.int32), HISTORY),
-        layer_overflows=add(monitor.layer_overflows, ~jnp.isfinite(layer_squares)),
-        layer_underflows=add(monitor.layer_underflows, underflows),
+        layer_overflows=saturating_add(monitor.layer_overflows, ~jnp.isfinite(layer_squares)),
+        layer_underflows=saturating_add(monitor.layer_underflows, underflows),
     )

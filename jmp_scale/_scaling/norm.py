@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ Axes = tuple[Hashable, ...]
 
 # A reduction of its own for each small leaf costs more to compile and to launch than to compute.
 # So where many have one type, they are copied side by side and reduced together.
-_SMALL = 4096
-_FEWEST, _MOST = 16, 64
+_SMALL_LEAF = 4096
+_MIN_BATCH, _MAX_BATCH = 16, 64
 
 
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:
@@ -39,7 +39,7 @@ def _squared_norm(x: jax.Array) -> jax.Array:
     return lax.dot_general(x, x, ((axes, axes), ((), ())), precision=lax.Precision.HIGHEST)
 
 
-def _may_be_sharded(aval: Any) -> bool:
+def _may_be_sharded(aval: jax.core.ShapedArray) -> bool:
     """Whether copying such a leaf next to another could move it between devices."""
     mesh = aval.sharding.mesh
     return any(aval.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
@@ -47,18 +47,20 @@ def _may_be_sharded(aval: Any) -> bool:
 
 def _batches(leaves: Sequence[jax.Array]) -> list[list[int]]:
     """Divides the indices of `leaves` into those that are reduced together."""
-    alike: dict[Any, list[int]] = {}
+    alike: dict[Hashable, list[int]] = {}
     for i, aval in enumerate(map(jax.typeof, leaves)):
-        stays_alone = not 0 < aval.size <= _SMALL or _may_be_sharded(aval)
+        stays_alone = not 0 < aval.size <= _SMALL_LEAF or _may_be_sharded(aval)
         alike.setdefault(i if stays_alone else aval, []).append(i)
     batches = []
     for indices in alike.values():
-        size = _MOST if len(indices) >= _FEWEST else 1
+        size = _MAX_BATCH if len(indices) >= _MIN_BATCH else 1
         batches += [indices[start : start + size] for start in range(0, len(indices), size)]
     return batches
 
 
-def _reduce_together(reduce: Callable[[jax.Array], jax.Array], leaves: Sequence[Any]) -> jax.Array:
+def _reduce_together(
+    reduce: Callable[[jax.Array], jax.Array], leaves: Sequence[jax.Array]
+) -> jax.Array:
     if len(leaves) == 1:
         return reduce(leaves[0])[None]
     joined = lax.concatenate([x if x.ndim else x[None] for x in leaves], 0)
@@ -69,7 +71,7 @@ class Shards(NamedTuple):
     """The mapped axes around a step."""
 
     named: Axes  # The user says that gradients are sharded over these.
-    blind: Axes  # Gradients ought to be equal over these, but their types cannot confirm it.
+    untracked: Axes  # Gradients should be equal over these, but their types cannot confirm it.
 
     @classmethod
     def around(cls, named: Axes, grads: Sequence[jax.Array], names: Sequence[str]) -> "Shards":
@@ -98,7 +100,7 @@ class Shards(NamedTuple):
     def per_leaf(
         self, reduce: Callable[[jax.Array], jax.Array], leaves: Sequence[jax.Array]
     ) -> jax.Array:
-        """Each leaf's own sum, weighted so that `total` counts a replicated leaf once."""
+        """Reduces each leaf on this shard, such that `total` counts a replicated leaf once."""
         batches = _batches(leaves)
         parts = [_reduce_together(reduce, [leaves[i] for i in batch]) for batch in batches]
         dtype = jnp.float64 if any(part.dtype == jnp.float64 for part in parts) else jnp.float32
@@ -118,15 +120,15 @@ class Shards(NamedTuple):
     def total(self, local: jax.Array) -> jax.Array:
         """Sums over the shards in one collective. NaN or infinity on one reaches all."""
         if self.named:
-            copies = math.prod(lax.axis_size(axis) for axis in self.blind)
-            return lax.psum(local, self.named + self.blind) / copies
-        if self.blind:
-            return local + lax.psum(jnp.where(jnp.isfinite(local), 0, local), self.blind)
+            copies = math.prod(lax.axis_size(axis) for axis in self.untracked)
+            return lax.psum(local, self.named + self.untracked) / copies
+        if self.untracked:
+            return local + lax.psum(jnp.where(jnp.isfinite(local), 0, local), self.untracked)
         return local
 
     def total_unless(self, unneeded: jax.Array, local: jax.Array) -> jax.Array:
         """`total`, without its collective if `unneeded`. The result then has no meaning."""
-        if not (self.named or self.blind):
+        if not (self.named or self.untracked):
             return local
         zeros = jnp.zeros(local.shape, local.dtype)
         return lax.cond(unneeded, lambda: zeros, lambda: self.total(local))

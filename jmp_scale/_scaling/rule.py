@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
 # A scale outside these limits, or its inverse, would be flushed to zero in float32.
 SMALLEST_SCALE = 2.0**-126
@@ -36,18 +37,18 @@ class ScaleState(NamedTuple):
     initial_period: jax.Array
 
 
-def field_dtype(name: str) -> Any:
+def _field_dtype(name: str) -> DTypeLike:
     if name == "adaptive_period":
         return jnp.bool_
     return jnp.float32 if name.endswith(("_scale", "_factor")) else jnp.int32
 
 
-def make_scale_state(**values: Any) -> ScaleState:
+def make_scale_state(**values: ArrayLike) -> ScaleState:
     """Gives every field its dtype and a buffer of its own, which donation needs."""
-    return ScaleState(**{name: jnp.array(v, field_dtype(name)) for name, v in values.items()})
+    return ScaleState(**{name: jnp.array(v, _field_dtype(name)) for name, v in values.items()})
 
 
-def clamp(scale: Any, low: Any, high: Any) -> jax.Array:
+def clamp(scale: ArrayLike, low: ArrayLike, high: ArrayLike) -> jax.Array:
     return jnp.clip(jnp.clip(scale, low, high), SMALLEST_SCALE, LARGEST_SCALE)
 
 
@@ -92,10 +93,10 @@ def _is_count(value: float, least: int) -> bool:
     return least <= value < 2**31 and value == int(value)
 
 
-_MOST = float(np.finfo(np.float32).max)
-_SCALE = (lambda v: SMALLEST_SCALE <= v <= _MOST, "positive and finite in float32")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SCALE = (lambda v: SMALLEST_SCALE <= v <= _FLOAT32_MAX, "positive and finite in float32")
 _PERIOD = (lambda v: _is_count(v, 1), "a whole number of steps, 1 or more")
-_FACTOR = (lambda v: 1 <= v <= _MOST, "finite and at least 1")
+_FACTOR = (lambda v: 1 <= v <= _FLOAT32_MAX, "finite and at least 1")
 _COUNTS = (
     *("counter", "overflows", "window_steps", "window_overflows", "nan_leaves", "inf_leaves"),
     *("steps", "skipped", "growths", "backoffs", "clean_streak", "skipped_streak", "floor_streak"),
@@ -127,14 +128,14 @@ def check_flags(**flags: Any) -> None:
             raise TypeError(f"{name} must be True or False, got {value!r}.")
 
 
-def _as_numbers(name: str, value: Any) -> np.ndarray:
+def _as_numbers(name: str, value: object) -> np.ndarray:
     if not isinstance(value, str | bool | list | None):
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             return np.asarray(value, np.float64)
     raise TypeError(f"{name} must be a number, got {value!r}.")
 
 
-def validate(**settings: Any) -> None:
+def validate(**settings: object) -> None:
     """Raises for a bad setting or stored value. Traced values cannot be read, and pass."""
     known = {}
     for name, value in settings.items():

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmp_scale._common.trees import is_inexact, widen
 from jmp_scale._scaling import rule
@@ -15,18 +16,18 @@ T = TypeVar("T")
 _OVERWRITE = jax.tree_util.DictKey("_overwrite_with_gradient")
 
 
-def is_overwrite(path: tuple[Any, ...]) -> bool:
+def is_overwrite(path: jax.tree_util.KeyPath) -> bool:
     """Whether a leaf is Flax's float8 state, whose "gradient" is really its next value."""
     return _OVERWRITE in path
 
 
-def times(leaf: Any, factor: Any) -> jax.Array:
+def times(leaf: ArrayLike, factor: ArrayLike) -> jax.Array:
     """Multiplies in float32, or in the leaf's own dtype if that is wider."""
-    leaf = jnp.asarray(widen(leaf))
-    return leaf * jnp.asarray(factor).astype(leaf.dtype)
+    wide = jnp.asarray(widen(leaf))
+    return wide * jnp.asarray(factor).astype(wide.dtype)
 
 
-def multiply(tree: T, factor: Any) -> T:
+def multiply(tree: T, factor: ArrayLike) -> T:
     """Multiplies the leaves that are losses or gradients, and passes the others through."""
     return jax.tree.map_with_path(
         lambda path, x: times(x, factor) if is_inexact(x) and not is_overwrite(path) else x, tree
@@ -59,7 +60,7 @@ class NoOpLossScale:
         """Returns `tree`."""
         return tree
 
-    def adjust(self, grads_finite: Any) -> "NoOpLossScale":
+    def adjust(self, grads_finite: ArrayLike) -> "NoOpLossScale":
         """Returns this scale."""
         return self
 
@@ -76,7 +77,7 @@ class _Multiplies:
         return multiply(tree, 1 / self.loss_scale)
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
@@ -105,7 +106,7 @@ class StaticLossScale(_Multiplies):
         value = value.astype(jnp.float32) if _is_traced(value) else np.float32(float(value))
         object.__setattr__(self, "loss_scale", value)
 
-    def adjust(self, grads_finite: Any) -> "StaticLossScale":
+    def adjust(self, grads_finite: ArrayLike) -> "StaticLossScale":
         """Returns this scale."""
         return self
 
@@ -197,7 +198,7 @@ class DynamicLossScale(_Multiplies):
         names.extend(name for name, v in values.items() if _is_traced(v) and name not in names)
         return tuple(names)
 
-    def adjust(self, grads_finite: Any) -> "DynamicLossScale":
+    def adjust(self, grads_finite: ArrayLike) -> "DynamicLossScale":
         """Returns the scale for the next step, given whether this one's gradients were finite."""
         if jnp.ndim(grads_finite) != 0:
             raise ValueError("grads_finite must be a boolean scalar, such as all_finite(grads).")

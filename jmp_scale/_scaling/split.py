@@ -1,4 +1,4 @@
-"""A float32 value as a 16-bit float, with or without one more byte of mantissa."""
+"""Split master weights: a 16-bit float, and a remainder that holds 8 more bits of mantissa."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jmp_scale._scaling import codes
+from jmp_scale._scaling import rounding
 
-# A remainder's own dtype records its parameter's, as a sync is given only float32 values.
+# A remainder's dtype records that of its parameter, because `sync_master_weights` may be given
+# only float32 values. The byte itself is signed in both cases.
 REMAINDERS = {np.dtype(jnp.bfloat16): np.dtype(np.int8), np.dtype(np.float16): np.dtype(np.uint8)}
 PARAMETERS = {remainder: param for param, remainder in REMAINDERS.items()}
 
@@ -20,8 +21,8 @@ def _format(dtype: DTypeLike, extra_bits: int) -> tuple[int, int]:
 
 def _code(x: jax.Array, dtype: DTypeLike, extra_bits: int, noise: ArrayLike) -> jax.Array:
     largest = int(np.float32(jnp.finfo(dtype).max).view(np.int32))
-    bits = jnp.minimum(codes.magnitude_bits(x), largest)
-    return codes.encode(bits, *_format(dtype, extra_bits), noise)
+    bits = jnp.minimum(rounding.magnitude_bits(x), largest)
+    return rounding.encode(bits, *_format(dtype, extra_bits), noise)
 
 
 def _code_of_param(param: jax.Array) -> jax.Array:
@@ -38,7 +39,7 @@ def _as_byte(steps: jax.Array, dtype: DTypeLike) -> jax.Array:
     return lax.bitcast_convert_type(steps.astype(jnp.int8), REMAINDERS[np.dtype(dtype)])
 
 
-def rounded(x: jax.Array, dtype: DTypeLike, noise: ArrayLike) -> jax.Array:
+def round_to(x: jax.Array, dtype: DTypeLike, noise: ArrayLike) -> jax.Array:
     """Rounds `x` to one of its two neighbours in `dtype`. It stops at the largest value."""
     return _signed(_code(x, dtype, 0, noise), x, dtype)
 
@@ -53,25 +54,25 @@ def split(x: jax.Array, dtype: DTypeLike, noise: ArrayLike) -> tuple[jax.Array, 
 @jax.jit
 def remainder_of(x: jax.Array, param: jax.Array) -> jax.Array:
     """The byte that brings `param`, which is `x` rounded, nearest to `x`."""
-    steps = _code(x, param.dtype, 8, codes.NEAREST) - _code_of_param(param)
+    steps = _code(x, param.dtype, 8, rounding.NEAREST) - _code_of_param(param)
     return _as_byte(jnp.where(jnp.isfinite(x), jnp.clip(steps, -128, 127), 0), param.dtype)
 
 
 @jax.jit
-def joined(param: jax.Array, remainder: jax.Array) -> jax.Array:
+def join(param: jax.Array, remainder: jax.Array) -> jax.Array:
     """The float32 value of a parameter and its remainder."""
     steps = lax.bitcast_convert_type(remainder, jnp.int8).astype(jnp.int32)
     code = jnp.maximum(_code_of_param(param) + steps, 0)
-    wide, size = param.astype(jnp.float32), codes.decode(code, *_format(param.dtype, 8))
+    wide, size = param.astype(jnp.float32), rounding.decode(code, *_format(param.dtype, 8))
     return jnp.where(jnp.isfinite(wide), jnp.copysign(size, wide), wide)
 
 
 @jax.jit
-def advanced(
+def round_stochastically(
     x: jax.Array, param: jax.Array, remainder: jax.Array | None, count: jax.Array, stream: int
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The parameter that stands for `x` after a step, and its remainder if it has one."""
-    noise = codes.fresh_noise(x.shape, count, stream)
+    """Rounds the new weight `x` to the dtype of `param`, with a new remainder if it had one."""
+    noise = rounding.white_noise(x.shape, count, stream)
     if remainder is None:
-        return rounded(x, param.dtype, noise), None
+        return round_to(x, param.dtype, noise), None
     return split(x, param.dtype, noise)

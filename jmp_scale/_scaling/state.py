@@ -1,6 +1,7 @@
 """The optimizer state of `with_loss_scale`. Its field names are a checkpoint format."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from jmp_scale._common.settings import check_version
+from jmp_scale._common.trees import PyTree
 from jmp_scale._scaling import rule
 
 # The state names the bad leaf itself, as UTF-8, because an optimizer state need not have the
@@ -38,7 +41,7 @@ class Tally(NamedTuple):
     finite: jax.Array
     clean_streak: jax.Array
     skipped_streak: jax.Array
-    floor_streak: jax.Array  # Skips in a row that no lower scale is left to cure.
+    floor_streak: jax.Array  # Skips in a row for which the scale could not back off.
     previous_scale: jax.Array
     grad_norm: jax.Array
 
@@ -57,9 +60,9 @@ class LossScaleState(NamedTuple):
     scale: rule.ScaleState
     tally: Tally
     fault: Fault
-    inner_state: Any
-    master: Any  # float32 copies of the narrow parameters, a `NarrowMaster`, or None.
-    monitor: Any  # Per-layer histories, or None.
+    inner_state: PyTree
+    master: PyTree  # float32 copies of the narrow parameters, a `NarrowMaster`, or None.
+    monitor: PyTree  # A `Monitor`, or None.
 
 
 class Master24(NamedTuple):
@@ -67,7 +70,7 @@ class Master24(NamedTuple):
 
     version: jax.Array
     count: jax.Array  # type: ignore[assignment]  # Applied steps. It seeds the rounding.
-    remainders: Any  # A byte for each element of the 16-bit parameters. See `split`.
+    remainders: PyTree  # A byte for each element of the 16-bit parameters. See `split`.
 
 
 class Master16(NamedTuple):
@@ -82,7 +85,7 @@ class Moment16(NamedTuple):
 
     version: jax.Array
     count: jax.Array  # type: ignore[assignment]
-    values: Any
+    values: PyTree
 
 
 class Moment8(NamedTuple):
@@ -90,8 +93,8 @@ class Moment8(NamedTuple):
 
     version: jax.Array
     count: jax.Array  # type: ignore[assignment]
-    values: Any
-    exponents: Any  # One for each group, or None where `values` holds floats. See `groups`.
+    values: PyTree
+    exponents: PyTree  # One for each group; None where `values` holds floats. See `blockwise`.
 
 
 NarrowMaster = Master24 | Master16
@@ -108,17 +111,20 @@ class Shared(NamedTuple):
 
 
 class Earlier(NamedTuple):
-    """The structures that the wrapped optimizer's state had before its newest. See `growth`."""
+    """The earlier structures of the wrapped optimizer's state. See `structure.py`."""
 
     stage: jax.Array  # The index of the one in use. The newest comes after the last of `states`.
-    states: tuple[Any, ...]
+    states: tuple[PyTree, ...]
 
 
 _GrownFields = collections.namedtuple("_GrownFields", [*LossScaleState._fields, "earlier"])  # type: ignore[misc]
 
 
 class GrownState(_GrownFields, LossScaleState):  # type: ignore[misc]
-    """A `LossScaleState` with one more field, as other optimizers' checkpoints must not change."""
+    """A `LossScaleState` with the extra field `earlier`.
+
+    It is a class of its own so that states without earlier structures keep their stored format.
+    """
 
     __slots__ = ()
 
@@ -161,15 +167,20 @@ def new_tally(scale: rule.ScaleState) -> Tally:
     )
 
 
+@functools.partial(jax.jit, inline=True)
 def record_step(
-    state: LossScaleState, finite: jax.Array, norm: jax.Array, too_large: jax.Array | None
-) -> LossScaleState:
+    old: rule.ScaleState,
+    tally: Tally,
+    finite: jax.Array,
+    norm: jax.Array,
+    too_large: jax.Array | None,
+) -> tuple[rule.ScaleState, Tally]:
     """Moves the scale and the statistics on by one step."""
-    old, new, tally = state.scale, rule.advance(state.scale, finite), state.tally
-    is_hopeless = rule.at_floor(old)
+    new = rule.advance(old, finite)
+    backoff_is_useless = rule.at_floor(old)
     if too_large is not None:  # The scale is not to blame, and a lower one would not help.
         new = jax.tree.map(lambda kept, moved: jnp.where(too_large, kept, moved), old, new)
-        is_hopeless |= too_large
+        backoff_is_useless |= too_large
 
     def total(count: jax.Array, happened: jax.Array) -> jax.Array:
         return jnp.where(happened, optax.safe_increment(count), count)
@@ -177,7 +188,7 @@ def record_step(
     def streak(count: jax.Array, happened: jax.Array) -> jax.Array:
         return jnp.where(happened, optax.safe_increment(count), 0)
 
-    tally = Tally(
+    return new, Tally(
         steps=optax.safe_increment(tally.steps),
         skipped=total(tally.skipped, ~finite),
         growths=total(tally.growths, new.loss_scale > old.loss_scale),
@@ -185,11 +196,10 @@ def record_step(
         finite=finite,
         clean_streak=streak(tally.clean_streak, finite),
         skipped_streak=streak(tally.skipped_streak, ~finite),
-        floor_streak=streak(tally.floor_streak, ~finite & is_hopeless),
+        floor_streak=streak(tally.floor_streak, ~finite & backoff_is_useless),
         previous_scale=old.loss_scale,
         grad_norm=norm.astype(jnp.float32),
     )
-    return state._replace(scale=new, tally=tally)
 
 
 def encode_names(names: Sequence[str]) -> np.ndarray:
@@ -198,7 +208,7 @@ def encode_names(names: Sequence[str]) -> np.ndarray:
     return np.frombuffer(b"".join(rows), np.uint8).reshape(len(names), NAME_BYTES)
 
 
-def decode_name(row: Any) -> str:
+def decode_name(row: ArrayLike) -> str:
     return np.asarray(row, np.uint8).tobytes().rstrip(b"\0").decode(errors="ignore")
 
 

@@ -1,7 +1,7 @@
 """Reading the statistics, and telling when training is stuck."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -75,8 +75,8 @@ class Stats(_Fields):
         optimizer's state) and `"loss_scale"` (with the statistics and the monitor).
     """
 
-    # Not a field, so that every field is a scalar and can go straight to a logger.
-    _path: Any = None
+    # These are not fields, so that every field is a scalar and can go straight to a logger.
+    _path: jax.Array | None = None
     _scale: ScaleState | None = None
     state_bytes: dict[str, int] | None = None
 
@@ -243,11 +243,16 @@ def check(state: PyTree, *, patience: int = 10) -> None:
     if not stuck.any():
         _warn_of_a_high_fixed_scale(guard, patience)
         return
-    i = int(stuck.argmax())  # A state from vmap or pmap holds several runs.
-    at = lambda x: np.ravel(x)[i]
-    leaf = printable(decode_name(fault.first_bad_path.reshape(-1, NAME_BYTES)[i]))
+    run = int(stuck.argmax())  # A state from vmap or pmap holds several runs.
+    raise TrainingStuckError(_why_stuck(guard, run, on_floor=bool(on_floor[run])))
+
+
+def _why_stuck(guard: LossScaleState, run: int, *, on_floor: bool) -> str:
+    scale, tally, fault = guard.scale, guard.tally, guard.fault
+    at = lambda x: np.ravel(x)[run]
+    leaf = printable(decode_name(fault.first_bad_path.reshape(-1, NAME_BYTES)[run]))
     is_fixed = at(scale.backoff_factor) >= 1
-    where = "fixed at" if is_fixed else "stuck at its floor of" if on_floor[i] else "down to"
+    where = "fixed at" if is_fixed else "stuck at its floor of" if on_floor else "down to"
     if np.isfinite(norm := at(tally.grad_norm)):
         where = "at"
         cause = (
@@ -266,7 +271,7 @@ def check(state: PyTree, *, patience: int = 10) -> None:
             f"The gradients are {kind}, first in {leaf!r}. {lower} or the learning rate, or use "
             "autocast(..., per_matmul_scale=True) or bfloat16."
         )
-    raise TrainingStuckError(
+    return (
         f"Training is stuck: the last {at(tally.skipped_streak)} steps were skipped, with the loss "
         f"scale {where} {at(scale.loss_scale):g}. {cause}"
         + ("" if np.isfinite(norm) else " jmp_scale.explain_overflow names the line.")

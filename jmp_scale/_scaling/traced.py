@@ -10,11 +10,11 @@ from jax import lax
 from jax.extend.core.primitives import cond_p
 
 from jmp_scale._jaxpr.inline import is_plain_jit
-from jmp_scale._jaxpr.replay import Env, as_if, bind
-from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Var, is_var, opened
+from jmp_scale._jaxpr.replay import Env
+from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, is_var, opened
 
 
-def _flatten(jaxpr: Jaxpr, names: dict[Var, Any], eqns: list[Eqn], nested: bool) -> list[Any]:
+def _inline_jits(jaxpr: Jaxpr, names: dict[Var, Atom], eqns: list[Eqn], nested: bool) -> list[Atom]:
     """Adds the equations of `jaxpr` to `eqns`, renamed by `names`, and returns its outputs.
 
     optax puts jit around some work on whole trees, which would hide that the leaves are separate.
@@ -24,10 +24,12 @@ def _flatten(jaxpr: Jaxpr, names: dict[Var, Any], eqns: list[Eqn], nested: bool)
         inputs = rename(eqn.invars)
         if len(eqn.outvars) > 1 and is_plain_jit(eqn):
             body = opened(eqn.params["jaxpr"])
-            outputs = _flatten(body, dict(zip(body.invars, inputs, strict=True)), eqns, True)
+            outputs = _inline_jits(body, dict(zip(body.invars, inputs, strict=True)), eqns, True)
         elif nested or inputs != eqn.invars:
-            outputs = list(map(copy.copy, eqn.outvars)) if nested else eqn.outvars
-            eqns.append(eqn.replace(invars=inputs, outvars=outputs))
+            # One body may be inlined several times, so each copy needs variables of its own.
+            outvars = list(map(copy.copy, eqn.outvars)) if nested else eqn.outvars
+            eqns.append(eqn.replace(invars=inputs, outvars=outvars))
+            outputs = list(outvars)
         else:
             eqns.append(eqn)
             continue
@@ -42,7 +44,7 @@ class Traced:
       args: The variables of the arguments, in their structure.
       outputs: Those of the result.
       inputs: The value of each argument, and of whatever `fun` closes over.
-      has_effects: If so, its parts must not be run separately.
+      has_effects: Whether `fun` has side effects. If so, its parts must not be run separately.
     """
 
     def __init__(self, fun: Callable[..., Any], *args: Any) -> None:
@@ -50,12 +52,12 @@ class Traced:
         jaxpr, (leaves, tree) = self._closed.jaxpr, jax.tree.flatten(args)
         self.inputs, self.has_effects = Env.of(self._closed, leaves), bool(jaxpr.effects)
         self.eqns: list[Eqn] = []
-        outputs = _flatten(jaxpr, {}, self.eqns, False)
+        outputs = _inline_jits(jaxpr, {}, self.eqns, False)
         self.args = jax.tree.unflatten(tree, jaxpr.invars)
         self.outputs = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         self._source = {v: i for i, eqn in enumerate(self.eqns) for v in eqn.outvars}
 
-    def ancestors(self, targets: Sequence[Any], known: Collection[Var] = ()) -> list[Eqn]:
+    def ancestors(self, targets: Sequence[Atom], known: Collection[Var] = ()) -> list[Eqn]:
         """The equations that compute `targets` from the inputs and `known`, in order."""
         found, pending = set(), list(targets)
         while pending:
@@ -67,16 +69,17 @@ class Traced:
         return [self.eqns[i] for i in sorted(found)]
 
     def replay(
-        self, eqns: Sequence[Eqn], targets: Sequence[Any], known: Mapping[Var, Any]
-    ) -> list[Any]:
+        self, eqns: Sequence[Eqn], targets: Sequence[Atom], known: Mapping[Var, Value]
+    ) -> list[Value]:
+        """Runs `eqns` on the `known` values, and returns those of `targets`."""
         env = Env(known)
-        for eqn in eqns:
-            with as_if(eqn):
-                env.write(eqn.outvars, bind(eqn, env.read(eqn.invars)))
+        env.run(eqns)
         return env.read(targets)
 
-    def cond(self, pred: jax.Array, if_true: Sequence[Any], if_false: Sequence[Any]) -> list[Any]:
-        """Computes one of two lists of variables."""
+    def cond(
+        self, pred: jax.Array, if_true: Sequence[Atom], if_false: Sequence[Atom]
+    ) -> list[Value]:
+        """Computes `if_true` or `if_false` from the inputs, under one `cond`."""
         true = self.ancestors(if_true), if_true
         false = self.ancestors(if_false), if_false
         if any(a.aval != b.aval for a, b in zip(if_true, if_false, strict=True)):
@@ -89,7 +92,7 @@ class Traced:
         atoms = (*if_true, *if_false, *(v for eqn in true[0] + false[0] for v in eqn.invars))
         read = list(dict.fromkeys(v for v in atoms if is_var(v) and v in self.inputs))
 
-        def branch(eqns: list[Eqn], outputs: Sequence[Any]) -> Jaxpr:
+        def branch(eqns: list[Eqn], outputs: Sequence[Atom]) -> Jaxpr:
             jaxpr = self._closed.jaxpr.replace(
                 constvars=[], invars=read, eqns=eqns, outvars=outputs
             )

@@ -1,6 +1,5 @@
-"""The optax transformation, and applying its updates."""
+"""The public functions around the guarded update, which is in `guard.py`."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -10,35 +9,17 @@ import optax
 from jax import lax
 
 from jmp_scale._common.trees import PyTree, cast_like, is_narrow, widen
+from jmp_scale._scaling.checks import check_bits, checked_max_norm, checked_skip_above, wrong_shape
 from jmp_scale._scaling.finite import all_finite, select_tree
-from jmp_scale._scaling.fit import check_bits, wrong_shape
-from jmp_scale._scaling.growth import filled, has_grown, with_steady_dtypes
 from jmp_scale._scaling.guard import Guard
 from jmp_scale._scaling.leaves import Layout
 from jmp_scale._scaling.lookup import find_guard, is_guard
 from jmp_scale._scaling.monitor import Monitoring, check_monitor
 from jmp_scale._scaling.rule import check_flags
 from jmp_scale._scaling.scales import DynamicLossScale, LossScale
+from jmp_scale._scaling.structure import keep_dtypes, pad_to, structure_changed, without_weak_types
 
 T = TypeVar("T")
-
-
-def checked_max_norm(max_norm: Any) -> Any:
-    if max_norm is None or isinstance(max_norm, jax.core.Tracer):
-        return max_norm
-    if isinstance(max_norm, str | bool | list | dict) or not 0 < float(max_norm) <= math.inf:
-        raise ValueError(f"max_norm must be positive, or None for no clipping, got {max_norm!r}.")
-    return float(max_norm)
-
-
-def checked_skip_above(limit: Any, skip_nonfinite: bool) -> float | None:
-    if limit is None:
-        return None
-    if isinstance(limit, str | bool | list | dict) or not 0 < float(limit) < math.inf:
-        raise ValueError(f"skip_above must be positive and finite, or None, got {limit!r}.")
-    if not skip_nonfinite:
-        raise ValueError("skip_above skips steps, so it needs skip_nonfinite=True.")
-    return float(limit)
 
 
 def _as_axes(axis_name: Hashable | Sequence[Hashable] | None) -> tuple[Hashable, ...]:
@@ -48,7 +29,7 @@ def _as_axes(axis_name: Hashable | Sequence[Hashable] | None) -> tuple[Hashable,
 
 
 def with_loss_scale(
-    inner: Any = None,
+    inner: optax.GradientTransformation | optax.MultiSteps | None = None,
     loss_scale: LossScale = DynamicLossScale(),  # noqa: B008
     *,
     max_norm: float | None = None,
@@ -166,8 +147,8 @@ def with_loss_scale(
 
 
 def apply_gradients(
-    tx: optax.GradientTransformation, grads: PyTree, state: Any, params: T, **extra_args: Any
-) -> tuple[T, Any]:
+    tx: optax.GradientTransformation, grads: PyTree, state: PyTree, params: T, **extra_args: Any
+) -> tuple[T, PyTree]:
     """Does the work of `tx.update` and `optax.apply_updates` in one call.
 
     When `with_loss_scale` wraps the optimizer, the new parameters are computed inside the same
@@ -201,30 +182,42 @@ def apply_gradients(
     guard = getattr(tx.update, "__self__", None)
     if isinstance(guard, Guard):
         return guard.run(grads, state, params, extra_args, apply=True)
+    return _apply_chain(tx, grads, state, params, extra_args)
 
+
+def _apply_chain(
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    state: PyTree,
+    params: T,
+    extra_args: dict[str, Any],
+) -> tuple[T, PyTree]:
+    """Runs a whole chain that starts with `with_loss_scale`, and undoes it if the step was bad."""
     find_guard(state)  # Refuses a wrong placement before any work is done.
     updates, new_state = tx.update(grads, state, params, **extra_args)
     layout = Layout.of(grads)
-    old = layout.take(params)
-    steps = zip(old, layout.take(updates), layout.take(grads), layout.overwrite, strict=True)
+    old, grad_leaves = layout.take(params), layout.take(grads)
+    steps = zip(old, layout.take(updates), grad_leaves, layout.overwrite, strict=True)
     with jax.numpy_dtype_promotion("standard"):
         new = cast_like([g if overwrite else widen(p) + u for p, u, g, overwrite in steps], old)
-    for name, x, param, grad in zip(layout.names, new, old, layout.take(grads), strict=True):
+    for name, x, param, grad in zip(layout.names, new, old, grad_leaves, strict=True):
         if jnp.shape(x) != jnp.shape(param):
             raise wrong_shape(name, jnp.shape(grad), jnp.shape(param))
-    state = cast_like(state, state)
-    new_state = with_steady_dtypes(new_state, state, stay_narrow=any(map(is_narrow, old)))
+    state = without_weak_types(state)
+    new_state = keep_dtypes(new_state, state, stay_narrow=any(map(is_narrow, old)))
+
+    # A skipped step keeps the old state of the later links, but the new scale and statistics.
     guard = find_guard(new_state)
     rolled_back = jax.tree.map(lambda x: guard if is_guard(x) else x, state, is_leaf=is_guard)
     if not isinstance(finite := guard.tally.finite, jax.core.Tracer):
         leaves, state = (new, new_state) if finite else (old, rolled_back)
         return layout.put(leaves, params), state
-    if has_grown(new_state, rolled_back):
+    if structure_changed(new_state, rolled_back):
         raise ValueError(
             "A later link of the chain changes the structure of its state, so a skipped step could "
             "not restore it. Wrap the whole chain: jmp_scale.with_loss_scale(optax.chain(...))."
         )
-    skipped = old, filled(new_state, rolled_back)
+    skipped = old, pad_to(new_state, rolled_back)
     leaves, state = lax.cond(finite, _first, _second, (new, new_state), skipped)
     return layout.put(leaves, params), state
 
@@ -260,18 +253,18 @@ def keep_if_finite(state: PyTree, new: T, old: T) -> T:
     return select_tree(jnp.asarray(find_guard(state).tally.finite), new, old)
 
 
-def commit(state: PyTree, new: T, old: T) -> T:
+def keep_model_state_if_finite(state: PyTree, new: T, old: T) -> T:
     """`keep_if_finite` for a model's own state.
 
     RNG state, meaning PRNG keys and uint32 arrays, always advances. The rest also stays as it was
     if the new values are not finite, which can happen under finite gradients, as when a variance
     overflows.
     """
-    sound = find_guard(state).tally.finite & all_finite(new)
+    good = find_guard(state).tally.finite & all_finite(new)
 
-    def keep(new: Any, old: Any) -> Any:
+    def keep(new: jax.Array, old: jax.Array) -> jax.Array:
         dtype = jax.typeof(new).dtype
         is_rng = jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32
-        return new if is_rng else jnp.where(sound, cast_like(new, old), old)
+        return new if is_rng else jnp.where(good, cast_like(new, old), old)
 
     return jax.tree.map(keep, new, old)

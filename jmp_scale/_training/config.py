@@ -12,11 +12,10 @@ from jmp_scale._common.settings import as_names, check_keys, check_version
 from jmp_scale._precision.formats import number_format
 from jmp_scale._precision.policy import MIXED, Policy, format_of, get_policy
 from jmp_scale._precision.recipes import format_name
-from jmp_scale._scaling.fit import check_bits
+from jmp_scale._scaling.checks import check_bits, checked_max_norm, checked_skip_above
 from jmp_scale._scaling.monitor import Monitoring, check_monitor
 from jmp_scale._scaling.rule import LARGEST_SCALE
 from jmp_scale._scaling.scales import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
-from jmp_scale._scaling.transform import checked_max_norm, checked_skip_above
 from jmp_scale._training.overrides import Overrides, formats_in
 
 VERSION = 2

@@ -12,9 +12,13 @@ from jmp_scale._common.trees import PyTree, widen
 from jmp_scale._scaling.gradients import value_and_scaled_grad
 from jmp_scale._scaling.master import sync_master_weights
 from jmp_scale._scaling.stats import stats
-from jmp_scale._scaling.transform import apply_gradients, commit, with_loss_scale
+from jmp_scale._scaling.transform import (
+    apply_gradients,
+    keep_model_state_if_finite,
+    with_loss_scale,
+)
 from jmp_scale._training.config import Config, policy_of, scale_of
-from jmp_scale._training.widening import widening_late
+from jmp_scale._training.widening import widen_per_layer
 
 
 class StepState(NamedTuple):
@@ -27,7 +31,7 @@ class StepState(NamedTuple):
     """
 
     params: PyTree
-    opt_state: Any
+    opt_state: PyTree
     model_state: PyTree = None
 
 
@@ -44,19 +48,19 @@ class TrainStep(NamedTuple):
     step: Callable[..., tuple[StepState, dict[str, Any]]]
 
 
-def _transformation(config: Config, optimizer: Any) -> optax.GradientTransformation:
-    max_norm = config.max_norm
-    if config.accumulation_steps > 1:
-        if max_norm is not None and config.axis_name:
+def _transformation(
+    config: Config, optimizer: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    max_norm, steps = config.max_norm, config.accumulation_steps
+    if steps > 1 and max_norm is not None:  # Clip the accumulated gradient, not each micro-batch's.
+        if config.axis_name:
             raise ValueError(
                 "With accumulation_steps, max_norm is applied by optax.clip_by_global_norm, which "
                 "would see one shard of axis_name. Pass max_norm=None, or shard under jit."
             )
-        if max_norm is not None:
-            optimizer, max_norm = optax.chain(optax.clip_by_global_norm(max_norm), optimizer), None
-        optimizer = optax.MultiSteps(optimizer, config.accumulation_steps)
+        optimizer, max_norm = optax.chain(optax.clip_by_global_norm(max_norm), optimizer), None
     return with_loss_scale(
-        optimizer,
+        optax.MultiSteps(optimizer, steps) if steps > 1 else optimizer,
         scale_of(config),
         max_norm=max_norm,
         axis_name=config.axis_name,
@@ -106,10 +110,11 @@ def make_train_step(
     if isinstance(optimizer, optax.MultiSteps):
         raise ValueError("optimizer is an optax.MultiSteps. Use Config(accumulation_steps=k).")
     policy, tx = policy_of(config), _transformation(config, optimizer)
-    # float32 gradients would take back much of what a narrow master saves. float16 ones underflow.
+    # float32 gradients would use up much of the memory that narrow master weights save, so bfloat16
+    # parameters then get bfloat16 gradients. float16 gradients would underflow.
     narrow_gradients = config.master_bits < 32 and config.param_dtype == "bfloat16"
     mixed = autocast(
-        widening_late(loss_fn) if narrow_gradients else loss_fn,
+        widen_per_layer(loss_fn) if narrow_gradients else loss_fn,
         policy,
         per_matmul_scale=config.per_matmul_scale,
         margin=config.margin if config.enabled else 0,
@@ -132,11 +137,11 @@ def make_train_step(
             opt_state = sync_master_weights(opt_state, params)
         return StepState(stored, opt_state, model_state)
 
-    def step(state: StepState, *batch: Any) -> tuple[StepState, dict[str, Any]]:
+    def step(state: StepState, *batch: PyTree) -> tuple[StepState, dict[str, Any]]:
         stateful = state.model_state is not None
         count = 1 + stateful + has_aux
 
-        def loss_and_rest(params: PyTree) -> tuple[Any, Any]:
+        def loss_and_rest(params: PyTree) -> tuple[jax.Array, tuple[PyTree, ...]]:
             out = mixed(params, *[state.model_state] * stateful, *batch)
             out = out if isinstance(out, tuple) else (out,)
             if len(out) != count:
@@ -146,14 +151,14 @@ def make_train_step(
                 )
             return out[0], out[1:]
 
-        # Widened, narrow parameters get float32 gradients and leave the model in float32.
+        # Narrow parameters are widened first, so that the model and its gradients are float32.
         grad = value_and_scaled_grad(loss_and_rest, state.opt_state, has_aux=True)
         at = state.params if narrow_gradients else jax.tree.map(widen, state.params)
         (loss, rest), grads = grad(at)
         params, opt_state = apply_gradients(tx, grads, state.opt_state, state.params)
         model_state = rest[0] if stateful else None
         if config.skip_nonfinite:
-            model_state = commit(opt_state, model_state, state.model_state)
+            model_state = keep_model_state_if_finite(opt_state, model_state, state.model_state)
         summary = stats(opt_state)
         metrics = summary._asdict() if config.stability_stats else {"finite": summary.finite}
         metrics = {"loss": loss, **metrics, **({"aux": rest[-1]} if has_aux else {})}

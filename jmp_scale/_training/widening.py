@@ -33,10 +33,10 @@ def _scan_over_narrow(eqn: Eqn, args: list[Value], narrow: dict[int, jax.Array])
     return bind(eqn, operands, jaxpr=jax.make_jaxpr(widening)(*types))
 
 
-def widening_late(loss_fn: Callable[..., T]) -> Callable[..., T]:
+def widen_per_layer(loss_fn: Callable[..., T]) -> Callable[..., T]:
     """`loss_fn` on widened parameters, where a scan over layers widens one layer at a time.
 
-    Widened beforehand, the whole stack and its gradient would both be held in float32.
+    If the stack were widened before the scan, all of it and its gradient would be held in float32.
     """
 
     @functools.wraps(loss_fn, updated=())

@@ -1,14 +1,16 @@
 """A linen `TrainState` over `with_loss_scale`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
+import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
+from jmp_scale._common.trees import PyTree
 from jmp_scale._scaling.lookup import find_guard
-from jmp_scale._scaling.transform import apply_gradients, commit
+from jmp_scale._scaling.transform import apply_gradients, keep_model_state_if_finite
 
 
 class TrainState(train_state.TrainState):
@@ -41,10 +43,17 @@ class TrainState(train_state.TrainState):
       [[0.75], [0.5]]
     """
 
-    batch_stats: Any = None
+    batch_stats: PyTree = None
 
     @classmethod
-    def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> Self:
+    def create(
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        params: PyTree,
+        tx: optax.GradientTransformation,
+        **kwargs: Any,
+    ) -> Self:
         """Creates the state at step 0.
 
         Args:
@@ -59,7 +68,7 @@ class TrainState(train_state.TrainState):
         return state.replace(step=jnp.zeros((), jnp.int32))
 
     def apply_gradients(
-        self, *, grads: Any, extra_args: Mapping[str, Any] | None = None, **kwargs: Any
+        self, *, grads: PyTree, extra_args: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> Self:
         """Returns the state after one step.
 
@@ -82,9 +91,15 @@ class TrainState(train_state.TrainState):
             params, state = apply_gradients(
                 self.tx, grads["params"], self.opt_state, self.params["params"], **extra
             )
-            changed = {"params": params, key: commit(state, grads[key], self.params[key])}
+            changed = {
+                "params": params,
+                key: keep_model_state_if_finite(state, grads[key], self.params[key]),
+            }
             params = type(self.params)({**self.params, **changed})
         else:
             params, state = apply_gradients(self.tx, grads, self.opt_state, self.params, **extra)
-        fields = {name: commit(state, new, getattr(self, name)) for name, new in kwargs.items()}
+        fields = {
+            name: keep_model_state_if_finite(state, new, getattr(self, name))
+            for name, new in kwargs.items()
+        }
         return self.replace(step=self.step + 1, params=params, opt_state=state, **fields)

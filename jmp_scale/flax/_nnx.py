@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 
+from jmp_scale._common.trees import PyTree
 from jmp_scale._scaling.gradients import value_and_scaled_grad
 from jmp_scale._scaling.lookup import find_guard
-from jmp_scale._scaling.transform import apply_gradients, commit
+from jmp_scale._scaling.transform import apply_gradients, keep_model_state_if_finite
 
 
 class Optimizer(nnx.Optimizer):
@@ -45,11 +47,11 @@ class Optimizer(nnx.Optimizer):
 
     def __init__(
         self,
-        model: Any,
-        tx: Any,
+        model: nnx.Module,
+        tx: optax.GradientTransformation,
         *,
-        wrt: Any = nnx.Param,
-        roll_back: Any = nnx.BatchStat,
+        wrt: nnx.filterlib.Filter = nnx.Param,
+        roll_back: nnx.filterlib.Filter = nnx.BatchStat,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, tx, wrt=wrt, **kwargs)
@@ -57,10 +59,10 @@ class Optimizer(nnx.Optimizer):
         self.roll_back = roll_back
         self.fallback = nnx.OptState(self._copy(model))
 
-    def _arrays(self, node: Any, which: Any) -> Any:
+    def _arrays(self, node: PyTree, which: nnx.filterlib.Filter) -> PyTree:
         return nnx.as_pure(nnx.state(node, which, graph=self.graph))
 
-    def _copy(self, model: Any) -> list[jax.Array]:
+    def _copy(self, model: nnx.Module) -> list[jax.Array]:
         # Copies, as a step that donates the model and the optimizer must not get one buffer twice.
         return [jnp.copy(x) for x in jax.tree.leaves(self._arrays(model, self.roll_back))]
 
@@ -78,7 +80,7 @@ class Optimizer(nnx.Optimizer):
           has_aux: Whether `fun` also returns auxiliary data.
         """
 
-        def wrapped(model: Any, *args: Any, **kwargs: Any) -> Any:
+        def wrapped(model: nnx.Module, *args: Any, **kwargs: Any) -> Any:
             self.fallback.set_value(self._copy(model))
             trained: Any = nnx.DiffState(0, self.wrt)
             grad = value_and_scaled_grad(fun, self.opt_state, argnums=trained, has_aux=has_aux)
@@ -86,7 +88,7 @@ class Optimizer(nnx.Optimizer):
 
         return wrapped
 
-    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:  # type: ignore[override]
+    def update(self, model: nnx.Module, grads: PyTree, /, **kwargs: Any) -> None:  # type: ignore[override]
         """Updates `model` in place. On a skipped step, it restores the model's statistics instead.
 
         Args:
@@ -103,7 +105,7 @@ class Optimizer(nnx.Optimizer):
         )
         statistics = self._arrays(model, self.roll_back)
         old = jax.tree.unflatten(jax.tree.structure(statistics), self.fallback.get_value())
-        nnx.update(model, params, commit(state, statistics, old))
+        nnx.update(model, params, keep_model_state_if_finite(state, statistics, old))
         nnx.update(self.opt_state, nnx.state(state, graph=self.graph))
         self.fallback.set_value(self._copy(model))
         self.step[...] += 1

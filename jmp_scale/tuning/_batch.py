@@ -59,8 +59,10 @@ class BatchTuner(Tuner):
                 f"({self.max_size}). Set those too."
             )
         fits = lambda n: self.min_size <= n <= self.max_size and n % self.devices == 0
-        ladder = (self.devices * m << k for m in (1, 3) for k in range(self.max_size.bit_length()))
-        sizes = sorted({*self.sizes} or filter(fits, {self.size, *ladder}))
+        defaults = (
+            self.devices * m << k for m in (1, 3) for k in range(self.max_size.bit_length())
+        )
+        sizes = sorted({*self.sizes} or filter(fits, {self.size, *defaults}))
         if not sizes or not all(map(fits, sizes)):
             raise ValueError(
                 f"sizes must be multiples of devices ({self.devices}) from min_size to max_size, "
@@ -86,7 +88,7 @@ def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:
       >>> tuner.size, tuner.changes[-1].reason
       (24, 'memory use 0.95 is over 0.85')
     """
-    tuner = tuner._with(sample)
+    tuner = tuner._add_sample(sample)
     if len(tuner.samples) < tuner.min_samples:
         return tuner
     size, sizes = tuner.size, tuner.sizes
@@ -95,18 +97,16 @@ def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:
         smaller = max(
             (n for n in sizes if n < size and n <= size * (1 - tuner.min_change)), default=sizes[0]
         )
+        if smaller == size:
+            return tuner
         reason = f"memory use {memory:.2f} is over {tuner.max_memory}"
-        return (
-            tuner
-            if smaller == size
-            else tuner._changed("size", smaller, reason, best_throughput=0.0)
-        )
+        return tuner._change("size", smaller, reason, best_throughput=0.0)
     if memory is None or throughput is None:
         return tuner
     if throughput < tuner.min_throughput * tuner.best_throughput:
         reason = f"throughput fell to {throughput / tuner.best_throughput:.2f} of its best"
         back = tuner.changes[-1].old
-        return tuner._changed("size", back, reason, too_slow=size, best_throughput=0.0)
+        return tuner._change("size", back, reason, too_slow=size, best_throughput=0.0)
     larger = min(
         (n for n in sizes if n > size and n >= size * (1 + tuner.min_change)), default=sizes[-1]
     )
@@ -114,5 +114,5 @@ def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:
     if size < larger < tuner.too_slow and memory * larger / size <= tuner.max_memory:
         reason = f"memory use {memory:.2f} leaves room, and throughput holds"
         best = max(throughput, tuner.best_throughput)
-        return tuner._changed("size", larger, reason, best_throughput=best)
+        return tuner._change("size", larger, reason, best_throughput=best)
     return tuner

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jmp_scale._precision.recipes import bits_of, format_name
-from jmp_scale._scaling.checkpoint import adopted, inner_in_use
+from jmp_scale._scaling.convert import convert_inner_state, inner_in_use
 from jmp_scale._scaling.master import master_weights
 from jmp_scale._training.step import StepState
 from jmp_scale.tuning._measure import Sample, Tuner, mean, quality
@@ -73,7 +73,7 @@ def tune_precision(tuner: PrecisionTuner, sample: Sample) -> PrecisionTuner:
       >>> tuner.dtype, tuner.changes[-1].reason
       ('bfloat16', 'overflows persisted for 10 samples')
     """
-    tuner = tuner._with(sample)
+    tuner = tuner._add_sample(sample)
     samples, position = tuner.samples, tuner.allowed.index(tuner.dtype)
     is_ready, trouble = len(samples) >= tuner.min_samples, None
     if sum(s.skipped > 0 for s in samples[-tuner.max_skipping :]) == tuner.max_skipping:
@@ -82,7 +82,7 @@ def tune_precision(tuner: PrecisionTuner, sample: Sample) -> PrecisionTuner:
         trouble = f"quality {score:.2f} is under {tuner.min_quality}"
     if trouble:
         if wider := tuner.allowed[position + 1 :]:
-            return tuner._changed(
+            return tuner._change(
                 "dtype", wider[0], trouble, rejected=(*tuner.rejected, tuner.dtype)
             )
         return tuner
@@ -90,7 +90,7 @@ def tune_precision(tuner: PrecisionTuner, sample: Sample) -> PrecisionTuner:
     narrower = [n for n in tuner.allowed if bits_of(n) < width and n not in tuner.rejected]
     if is_ready and memory > tuner.max_memory and narrower:
         reason = f"memory use {memory:.2f} is over {tuner.max_memory}"
-        return tuner._changed("dtype", narrower[-1], reason)
+        return tuner._change("dtype", narrower[-1], reason)
     return tuner
 
 
@@ -121,7 +121,7 @@ def switch_precision(state: StepState, init: Callable[..., StepState]) -> StepSt
     old = state.opt_state
     new = init(master_weights(old, state.params), state.model_state)
     carried = new.opt_state._replace(
-        inner_state=adopted(inner_in_use(old), new.opt_state, new.params),
+        inner_state=convert_inner_state(inner_in_use(old), new.opt_state, new.params),
         tally=old.tally._replace(floor_streak=jnp.zeros_like(old.tally.floor_streak)),
         fault=old.fault,
     )

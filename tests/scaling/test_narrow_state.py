@@ -15,7 +15,7 @@ from flax import serialization
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._scaling import codes, groups, split
+from jmp_scale._scaling import blockwise, rounding, split
 from tests.helpers import assert_same_bits, error, normal, via_update
 
 STORED = Path(__file__).with_name("stored")
@@ -45,8 +45,8 @@ def test_rounding_a_weight_against_numpy(dtype):
     @jax.jit
     def forms(x):
         noise = jnp.arange(256, dtype=jnp.uint32)[:, None] << 24
-        param, remainder = split.split(x, dtype, codes.NEAREST)
-        return split.rounded(x, dtype, noise), split.joined(param, remainder)
+        param, remainder = split.split(x, dtype, rounding.NEAREST)
+        return split.round_to(x, dtype, noise), split.join(param, remainder)
 
     each, joined = (np.asarray(y, np.float64) for y in forms(np.append(x, edges)))
     assert np.all(np.abs(each[:, :-5] - x) < spacing)
@@ -72,11 +72,11 @@ def test_groups_span_float32s_range_and_keep_what_has_not_changed():
 
     @functools.partial(jax.jit, static_argnums=1)
     def round_trip(x, dtype, noise):
-        exponents = groups.exponents_for(x, dtype, (64, 8))
-        return groups.unpacked(groups.packed(x, dtype, exponents, noise), exponents)
+        exponents = blockwise.exponents_for(x, dtype, (64, 8))
+        return blockwise.dequantize(blockwise.quantize(x, dtype, exponents, noise), exponents)
 
     for values, dtype, floor in (x, jnp.int8, 2**-10), (np.abs(x), jnp.uint8, 2**-18):
-        back = np.array(round_trip(values, dtype, codes.NEAREST))
+        back = np.array(round_trip(values, dtype, rounding.NEAREST))
         peaks = np.abs(values).reshape(64, 8, 8).max(-1).repeat(8, 1)
         assert np.all(np.abs(back[3:] - values[3:]) <= np.abs(values[3:]) / 32 + floor * peaks[3:])
         assert not back[0].any() and back[2, 0] == np.inf
@@ -86,12 +86,12 @@ def test_groups_span_float32s_range_and_keep_what_has_not_changed():
 
 def test_no_group_crosses_a_usual_shard():
     for shape in (4096,), (96, 96), (64, 72), (1000, 1000), (50257, 768), (3, 3, 64, 48):
-        block = groups.group_shape(shape, shape)
+        block = blockwise.group_shape(shape, shape)
         assert np.prod(block) >= 8
         for length, side in zip(shape, block, strict=True):
             assert all(length // n % side == 0 for n in (2, 3, 4, 6, 8, 24) if length % n == 0)
-    assert groups.group_shape((4099,), (4099,)) is None
-    assert groups.group_shape((64, 256), (64, 4)) == (2, 4)
+    assert blockwise.group_shape((4099,), (4099,)) is None
+    assert blockwise.group_shape((64, 256), (64, 4)) == (2, 4)
 
 
 @pytest.mark.parametrize(("bits", "spacing"), [(16, 2**-7), (8, 2**-4)])
@@ -277,3 +277,11 @@ def test_the_ready_made_step_keeps_a_scanned_stack_in_16_bits():
     scans = [eqn for eqn in traced.jaxpr.eqns if eqn.primitive.name == "scan"]
     stacks = [v.aval for e in scans for v in (*e.invars, *e.outvars) if v.aval.shape == (3, 64, 64)]
     assert {stack.dtype.name for stack in stacks} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("bits", [24, 16])
+def test_a_tree_with_nothing_to_train_takes_a_step(bits):
+    tx, params = wrap(optax.adam(0.1), bits, 8), {"ids": jnp.arange(3)}
+    new, state = jms.apply_gradients(tx, params, tx.init(params), params)
+    assert_same_bits(new, params)
+    assert jms.stats(state).applied == 1

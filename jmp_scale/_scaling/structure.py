@@ -2,7 +2,8 @@
 
 A compiled step returns one structure whether it skips or not. So when an update would change the
 structure, a skip returns the new one, with zeros in the new places, and `Earlier` records which
-structure is really in use. The next step runs the optimizer on that one.
+structure is really in use. The next step runs the optimizer on that one. A stage is the index of a
+structure, with the oldest first.
 """
 
 import functools
@@ -23,11 +24,16 @@ Update = Callable[[Leaves, PyTree], tuple[Leaves, PyTree]]
 _KINDS = (jnp.floating, jnp.complexfloating, jnp.signedinteger)
 
 
-def _slots(tree: PyTree) -> dict[Hashable, jax.Array]:
+def _by_path_and_shape(tree: PyTree) -> dict[Hashable, jax.Array]:
     return {(path, jnp.shape(x)): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def with_steady_dtypes(new: PyTree, old: PyTree, *, stay_narrow: bool) -> PyTree:
+def without_weak_types(tree: PyTree) -> PyTree:
+    """Gives each leaf a fixed dtype, as an update would, so that a step is traced only once."""
+    return cast_like(tree, tree)
+
+
+def keep_dtypes(new: PyTree, old: PyTree, *, stay_narrow: bool) -> PyTree:
     """Gives the leaves of `new` their old dtypes where that is harmless, so a step traces once.
 
     An integer that became a float stays a float. A narrow leaf that became wide stays wide, unless
@@ -35,7 +41,7 @@ def with_steady_dtypes(new: PyTree, old: PyTree, *, stay_narrow: bool) -> PyTree
     """
     before = dict(jax.tree.leaves_with_path(old))
 
-    def steady(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
+    def restore(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
         like = before.get(path)
         if like is None or not (is_array(like) and is_array(x)) or like.dtype == x.dtype:
             return x
@@ -43,10 +49,10 @@ def with_steady_dtypes(new: PyTree, old: PyTree, *, stay_narrow: bool) -> PyTree
         keeps = alike and (like.dtype.itemsize >= 4 or (stay_narrow and is_narrow(like)))
         return x.astype(like.dtype) if keeps else x
 
-    return jax.tree.map_with_path(steady, cast_like(new, new))
+    return jax.tree.map_with_path(restore, without_weak_types(new))
 
 
-def has_grown(new: PyTree, old: PyTree) -> bool:
+def structure_changed(new: PyTree, old: PyTree) -> bool:
     """Whether the structures or shapes differ in a way that the optimizer could notice."""
     # optax.monitor never reads its measurements, so zeros can stand in for them.
     is_monitor = lambda node: isinstance(node, optax.MonitorState)
@@ -59,9 +65,9 @@ def has_grown(new: PyTree, old: PyTree) -> bool:
     return outline(new) != outline(old)
 
 
-def filled(template: PyTree, state: PyTree) -> PyTree:
-    """`template`, with the values that `state` has at the same path and shape, and else zeros."""
-    values = _slots(state)
+def pad_to(template: PyTree, state: PyTree) -> PyTree:
+    """Fills `template` from `state` where the path and shape match, and with zeros elsewhere."""
+    values = _by_path_and_shape(state)
 
     def fill(path: jax.tree_util.KeyPath, like: jax.Array) -> jax.Array:
         if (x := values.get((path, like.shape))) is None:
@@ -71,19 +77,19 @@ def filled(template: PyTree, state: PyTree) -> PyTree:
     return jax.tree.map_with_path(fill, template)
 
 
-class Held(NamedTuple):
-    """A state in its newest structure, and the structures before that, if it has had any."""
+class Padded(NamedTuple):
+    """A state that is padded to its newest structure, with a record of any earlier structures."""
 
     newest: PyTree
     earlier: Earlier | None
 
     @classmethod
-    def of(cls, state: PyTree, stage: int, templates: Sequence[PyTree]) -> "Held":
-        """Holds `state`, which has the structure of `templates[stage]`."""
-        *older, newest = (filled(template, state) for template in templates)
+    def of(cls, state: PyTree, stage: int, templates: Sequence[PyTree]) -> "Padded":
+        """Pads `state`, which has the structure of `templates[stage]`."""
+        *older, newest = (pad_to(template, state) for template in templates)
         if not older:
             return cls(newest, None)
-        slots = _slots(newest)
+        slots = _by_path_and_shape(newest)
         share = lambda path, x: Shared() if (path, x.shape) in slots else x
         states = tuple(jax.tree.map_with_path(share, tree) for tree in older)
         return cls(newest, Earlier(jnp.array(stage, jnp.int32), states))
@@ -108,21 +114,24 @@ class Held(NamedTuple):
         return options[0]() if self.earlier is None else lax.switch(self.earlier.stage, options)
 
 
-def take_and_keep(
-    update: Update, grads: Leaves, held: Held
-) -> tuple[Callable[[Leaves, Held], tuple[Leaves, Held]], Callable[[Held], Held]]:
-    """The two branches of a step. One runs `update`, the other does not, and their states match."""
+def matching_branches(
+    update: Update, grads: Leaves, padded: Padded
+) -> tuple[Callable[[Leaves, Padded], tuple[Leaves, Padded]], Callable[[Padded], Padded]]:
+    """Returns a function that runs `update` and one that does not, with states of one type."""
     # A new jit traces the optimizer once for both uses below, and never reuses an older trace.
     traced = jax.jit(lambda *args: update(*args), inline=True)
-    *templates, newest = held.stages()
+    *templates, newest = padded.stages()
     _, new = traced.eval_shape(grads, newest)
-    templates += [newest, new] if has_grown(new, newest) else [new]
+    templates += [newest, new] if structure_changed(new, newest) else [new]
 
-    def take(grads: Leaves, held: Held) -> tuple[Leaves, Held]:
-        def advance(stage: int, state: PyTree) -> tuple[Leaves, Held]:
+    def run(grads: Leaves, padded: Padded) -> tuple[Leaves, Padded]:
+        def advance(stage: int, state: PyTree) -> tuple[Leaves, Padded]:
             results, state = traced(grads, state)
-            return results, Held.of(state, min(stage + 1, len(templates) - 1), templates)
+            return results, Padded.of(state, min(stage + 1, len(templates) - 1), templates)
 
-        return held.switch(advance)
+        return padded.switch(advance)
 
-    return take, lambda held: held.switch(lambda stage, state: Held.of(state, stage, templates))
+    def keep(padded: Padded) -> Padded:
+        return padded.switch(lambda stage, state: Padded.of(state, stage, templates))
+
+    return run, keep

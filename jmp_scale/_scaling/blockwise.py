@@ -1,4 +1,4 @@
-"""Arrays in one byte an element, where each small group of neighbours shares an exponent."""
+"""Block-wise quantization: one byte an element, and an exponent for each group of neighbours."""
 
 import functools
 import itertools
@@ -10,23 +10,23 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jmp_scale._scaling import codes
+from jmp_scale._scaling import rounding
 
 Shape = tuple[int, ...]
 
 _MANTISSA = 4
-_STEP = 1 << (codes.FRACTION - _MANTISSA)
+_STEP = 1 << (rounding.FRACTION - _MANTISSA)
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 32
-# How many ways an axis can be sharded without cutting a group: at least, and by preference.
-_FEWEST_WAYS, _ENOUGH_WAYS = 8, 32
+# The numbers of shards that an axis must allow, and should allow, without cutting a group.
+_MIN_SHARDS, _PREFERRED_SHARDS = 8, 32
 
 
-def _ways(length: int, side: int) -> int:
-    """The most shards, as a power of two, that groups with this side leave an axis."""
+def _max_shards(length: int, side: int) -> int:
+    """The most shards, as a power of two, into which an axis divides between groups of `side`."""
     groups = length // side
     if side % 3 == 0 and groups % 3:  # That would rule out 3, 6 or 12 shards.
         return 0
-    return _ENOUGH_WAYS if side % 2 else min(groups & -groups, _ENOUGH_WAYS)
+    return _PREFERRED_SHARDS if side % 2 else min(groups & -groups, _PREFERRED_SHARDS)
 
 
 @functools.cache
@@ -40,14 +40,14 @@ def group_shape(shape: Shape, shard: Shape) -> Shape | None:
         [
             n
             for n in range(1, _LARGEST_GROUP + 1)
-            if part % n == 0 and _ways(length, n) >= _FEWEST_WAYS
+            if part % n == 0 and _max_shards(length, n) >= _MIN_SHARDS
         ]
         for length, part in zip(shape, shard, strict=True)
     ]
     blocks = itertools.product(*sides)
     return max(
         (block for block in blocks if _SMALLEST_GROUP <= math.prod(block) <= _LARGEST_GROUP),
-        key=lambda block: (min(map(_ways, shape, block)), -math.prod(block), block[::-1]),
+        key=lambda block: (min(map(_max_shards, shape, block)), -math.prod(block), block[::-1]),
         default=None,
     )
 
@@ -66,7 +66,7 @@ def _in_groups(x: jax.Array, counts: Shape) -> jax.Array:
     return _reshaped(x, tuple(shape), tuple(spec))
 
 
-def _spread(exponents: jax.Array, like: jax.Array) -> jax.Array:
+def _broadcast_exponents(exponents: jax.Array, like: jax.Array) -> jax.Array:
     """Each element's exponent."""
     grouped = _in_groups(like, exponents.shape)
     each = jnp.expand_dims(exponents.astype(jnp.int32), range(1, grouped.ndim, 2))
@@ -75,29 +75,29 @@ def _spread(exponents: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _magnitudes(x: jax.Array) -> jax.Array:
-    """The bits of `abs(x)`, such that only what is not finite can round to infinity."""
-    bits = codes.magnitude_bits(x)
-    limit = jnp.where(bits < codes.INFINITY, codes.INFINITY - _STEP, codes.INFINITY)
+    """The bits of `abs(x)`, capped so that no finite value can round up to infinity."""
+    bits = rounding.magnitude_bits(x)
+    limit = jnp.where(bits < rounding.INFINITY, rounding.INFINITY - _STEP, rounding.INFINITY)
     return jnp.minimum(bits, limit)
 
 
 def exponents_for(x: jax.Array, dtype: DTypeLike, counts: Shape) -> jax.Array:
     """Each group's exponent, with `counts` groups along each axis. They span float32's range."""
-    highest = (_magnitudes(x) + (_STEP - 1)) >> codes.FRACTION  # It leaves room to round up.
+    highest = (_magnitudes(x) + (_STEP - 1)) >> rounding.FRACTION  # It leaves room to round up.
     binades = jnp.iinfo(dtype).max >> _MANTISSA
     # Reduced as bytes, the exponents leave the kernel in their final form.
     needed = jnp.maximum(highest - (binades - 1), 1).astype(jnp.uint8)
     return _in_groups(needed, counts).max(range(1, 2 * x.ndim, 2))
 
 
-def packed(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayLike) -> jax.Array:
+def quantize(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayLike) -> jax.Array:
     """Returns a code for each element.
 
     int8 has a sign and spans 11 binades. uint8, which is for squares, spans 19. An exponent only
     shifts the grid by a power of two, so a value that has not changed stays exactly as it was.
     """
     bits = _magnitudes(x)
-    code = codes.encode(bits, _spread(exponents, x), _MANTISSA, noise)
+    code = rounding.encode(bits, _broadcast_exponents(exponents, x), _MANTISSA, noise)
     code = jnp.minimum(code, jnp.iinfo(dtype).max)  # The exponents' kernel may round differently.
     if jnp.issubdtype(dtype, jnp.signedinteger):
         return jnp.where(x < 0, -code, code).astype(dtype)
@@ -106,8 +106,8 @@ def packed(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayLik
 
 
 @jax.jit
-def unpacked(code: jax.Array, exponents: jax.Array) -> jax.Array:
-    """The float32 values of codes from `packed`."""
+def dequantize(code: jax.Array, exponents: jax.Array) -> jax.Array:
+    """The float32 values of codes from `quantize`."""
     wide = code.astype(jnp.int32)
-    size = codes.decode(jnp.abs(wide), _spread(exponents, code), _MANTISSA)
+    size = rounding.decode(jnp.abs(wide), _broadcast_exponents(exponents, code), _MANTISSA)
     return jnp.where(wide < 0, -size, size)

@@ -1,4 +1,4 @@
-"""Rounding float32 values to small floating-point codes, at random or to the nearest.
+"""Rounding float32 values to small floating-point codes, stochastically or to the nearest.
 
 A code counts the values of a format from zero upwards, as the bits of any positive float do. The
 format has `mantissa` bits, and its lowest normal binade has the float32 exponent field `lowest`.
@@ -21,7 +21,7 @@ _ONE = 1 << FRACTION
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio.
 
 
-def _mixed(x: jax.Array) -> jax.Array:
+def _hash(x: jax.Array) -> jax.Array:
     """An integer hash in which each bit of `x` affects the high bits of the result."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -29,23 +29,23 @@ def _mixed(x: jax.Array) -> jax.Array:
 
 def _hashed_positions(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     # Far cheaper than jax.random, and every device computes its own shard with no communication.
-    positions = lax.broadcast(_mixed(seed), shape)
+    positions = lax.broadcast(_hash(seed), shape)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         positions += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return _mixed(positions)
+    return _hash(positions)
 
 
-def fresh_noise(shape: tuple[int, ...], count: jax.Array, stream: ArrayLike) -> jax.Array:
+def white_noise(shape: tuple[int, ...], count: jax.Array, stream: ArrayLike) -> jax.Array:
     """Uniform 32-bit noise that is unrelated between steps, elements and streams."""
-    return _hashed_positions(shape, _mixed(count) + jnp.uint32(stream) * _GOLDEN)
+    return _hashed_positions(shape, _hash(count) + jnp.uint32(stream) * _GOLDEN)
 
 
-def even_noise(shape: tuple[int, ...], count: jax.Array, stream: ArrayLike) -> jax.Array:
+def low_discrepancy_noise(shape: tuple[int, ...], count: jax.Array, stream: ArrayLike) -> jax.Array:
     """Uniform noise in which each element's successive values are spread as evenly as can be.
 
-    A slow decay then steps down on time, to within about one code. With fresh noise its mean
-    would be exact, but each element would stray by several.
+    A slowly decaying value then stays within about one code of its exact path. With white noise
+    the mean would still be exact, but each element would stray by several codes.
     """
     return _hashed_positions(shape, jnp.uint32(stream)) + count * _GOLDEN
 

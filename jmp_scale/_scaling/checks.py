@@ -1,29 +1,46 @@
-"""Checking that a state fits the settings and the arrays that it is used with."""
+"""Checking the settings of `with_loss_scale`, and that a state and its arrays agree with them."""
 
+import math
 import numbers
 
+import jax
 import jax.numpy as jnp
+import optax
 
-from jmp_scale._common.trees import is_narrow
+from jmp_scale._common.trees import PyTree, is_narrow
 from jmp_scale._scaling import master as masters, moments, split
 from jmp_scale._scaling.leaves import Layout, Leaves
-from jmp_scale._scaling.lookup import HOW_TO_SWITCH, is_bare
+from jmp_scale._scaling.lookup import (
+    CLIP_ACCUMULATED,
+    HOW_TO_SWITCH,
+    instances,
+    is_bare,
+    takes_per_example_gradients,
+)
 from jmp_scale._scaling.state import LossScaleState, Master16, Master24
 
-CLIP_EXAMPLES = (
+_CLIP_EXAMPLES = (
     "max_norm would clip all the examples together, so that each affects the others, which "
     "defeats differential privacy. Pass max_norm=None: optax.contrib.dpsgd clips each example."
 )
 
 
-def refuse_narrow_in_bare_link(layout: Layout, params: Leaves) -> None:
-    for name, param in zip(layout.names, params, strict=True):
-        if is_narrow(param):
-            raise ValueError(
-                f"The parameter {name!r} is narrower than float32 and needs a master "
-                "copy, which a bare link cannot keep. Wrap the optimizer instead: "
-                "with_loss_scale(optax.adamw(...)). Or pass master_weights=False."
-            )
+def checked_max_norm(max_norm: float | None) -> float | None:
+    if max_norm is None or isinstance(max_norm, jax.core.Tracer):
+        return max_norm
+    if isinstance(max_norm, str | bool | list | dict) or not 0 < float(max_norm) <= math.inf:
+        raise ValueError(f"max_norm must be positive, or None for no clipping, got {max_norm!r}.")
+    return float(max_norm)
+
+
+def checked_skip_above(limit: float | None, skip_nonfinite: bool) -> float | None:
+    if limit is None:
+        return None
+    if isinstance(limit, str | bool | list | dict) or not 0 < float(limit) < math.inf:
+        raise ValueError(f"skip_above must be positive and finite, or None, got {limit!r}.")
+    if not skip_nonfinite:
+        raise ValueError("skip_above skips steps, so it needs skip_nonfinite=True.")
+    return float(limit)
 
 
 def check_bits(master_bits: int, moment_bits: int, master_weights: bool) -> None:
@@ -38,6 +55,26 @@ def check_bits(master_bits: int, moment_bits: int, master_weights: bool) -> None
             f"master_bits={master_bits} says how to keep master weights, but master_weights=False "
             "turns them off. Leave out one of the two."
         )
+
+
+def check_inner(inner_state: PyTree, *, clips: bool) -> None:
+    """Refuses the optimizers that cannot be wrapped, which are known only by their states."""
+    if instances(inner_state, LossScaleState):
+        raise ValueError("inner already holds with_loss_scale. Use it once, outermost.")
+    if clips and instances(inner_state, optax.MultiStepsState):
+        raise ValueError(CLIP_ACCUMULATED)
+    if clips and takes_per_example_gradients(inner_state):
+        raise ValueError(_CLIP_EXAMPLES)
+
+
+def refuse_narrow_in_bare_link(layout: Layout, params: Leaves) -> None:
+    for name, param in zip(layout.names, params, strict=True):
+        if is_narrow(param):
+            raise ValueError(
+                f"The parameter {name!r} is narrower than float32 and needs a master "
+                "copy, which a bare link cannot keep. Wrap the optimizer instead: "
+                "with_loss_scale(optax.adamw(...)). Or pass master_weights=False."
+            )
 
 
 def check_16_bit(layout: Layout, params: Leaves, master_bits: int) -> None:
@@ -69,9 +106,13 @@ def check_widths(state: LossScaleState, master_bits: int, moment_bits: int) -> N
             )
 
 
-def check_settings(
-    state: LossScaleState, *, bare: bool, master_weights: bool, monitor: bool
-) -> None:
+def check_state(state: object, *, bare: bool, master_weights: bool, monitor: bool) -> None:
+    if not isinstance(state, LossScaleState):
+        raise TypeError(
+            f"state must come from this transformation's init, got {type(state).__name__}. "
+            "The order is (grads, state, params). Convert a plain optimizer's state with "
+            "jmp_scale.wrap_state."
+        )
     if bare != is_bare(state):
         ours, theirs = ("no", "an") if bare else ("an", "no")
         raise ValueError(
@@ -96,9 +137,12 @@ def check_master_copies(state: LossScaleState, layout: Layout, params: Leaves) -
         refuse_narrow_in_bare_link(layout, params)
     if isinstance(state.master, Master16):
         return check_16_bit(layout, params, 16)
-    copies, in_bytes = masters.copies_in(state.master, layout), isinstance(state.master, Master24)
+    copies, has_remainders = (
+        masters.copies_in(state.master, layout),
+        isinstance(state.master, Master24),
+    )
     for name, param, copy in zip(layout.names, params, copies, strict=True):
-        if in_bytes and copy is not None and split.PARAMETERS[copy.dtype] != param.dtype:
+        if has_remainders and copy is not None and split.PARAMETERS[copy.dtype] != param.dtype:
             raise ValueError(
                 f"The parameter {name!r} is {param.dtype}, but state was made for "
                 f"{split.PARAMETERS[copy.dtype]}. {HOW_TO_SWITCH}"
@@ -132,4 +176,4 @@ def check_gradients(layout: Layout, grads: Leaves, params: Leaves, *, clips: boo
         if extra < 0 or grad.shape[extra:] != param.shape:
             raise wrong_shape(name, grad.shape, param.shape)
         if extra and clips:
-            raise ValueError(f"{wrong_shape(name, grad.shape, param.shape)} {CLIP_EXAMPLES}")
+            raise ValueError(f"{wrong_shape(name, grad.shape, param.shape)} {_CLIP_EXAMPLES}")
