@@ -5,26 +5,29 @@ import contextvars
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import ParamSpec, Protocol, TypeVar, cast
 
 import jax
 from jax.extend import source_info_util
 
 from jmp_scale._autocast import opaque
 from jmp_scale._autocast.apply import apply
-from jmp_scale._autocast.origins import Leaf, Place
+from jmp_scale._autocast.checks import check_exempt, check_plan
+from jmp_scale._autocast.origins import Place
 from jmp_scale._autocast.plan import Body, plan_body
-from jmp_scale._autocast.report import Plan, check_exempt, check_plan, make_plan
+from jmp_scale._autocast.report import Plan, make_plan
 from jmp_scale._autocast.rules import FULL_PRECISION
-from jmp_scale._autocast.settings import Fuse, Recompute, make_settings
+from jmp_scale._autocast.settings import Fuse, Overrides, Recompute, make_settings
 from jmp_scale._common import nnx
-from jmp_scale._common.trees import is_narrow, path_name, widen
+from jmp_scale._common.trees import PyTree, is_narrow, path_name, widen
 from jmp_scale._jaxpr.assumptions import check_jax
 from jmp_scale._jaxpr.staging import Staged, stage
 from jmp_scale._precision.formats import warn_if_emulated
 from jmp_scale._precision.policy import Policy, as_policy
 
-F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 # JAX then credits operations to the user's lines and not to ours.
 for _package in ("_autocast", "_jaxpr", "_precision"):
@@ -32,17 +35,18 @@ for _package in ("_autocast", "_jaxpr", "_precision"):
         os.path.join(os.path.dirname(os.path.dirname(__file__)), _package)
     )
 
-# What `full_precision` replaced. An autocast inside it goes by that, as the innermost decides.
+# JAX's default matmul precision outside `full_precision`. An `autocast` inside it traces with that
+# default again, because the innermost of the two decides.
 _outer_precision: contextvars.ContextVar[str | None] = contextvars.ContextVar("outer precision")
 
 
-class Autocast(Protocol):
+class Autocast(Protocol[P, T_co]):
     """The function that `autocast` returns. It takes the same arguments as the original."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T_co:
         """Runs the function in mixed precision."""
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, *args: PyTree, **kwargs: PyTree) -> Plan:
         """Reports the format that each matmul gets for these arguments, and why.
 
         It traces the function and computes nothing, so an array may be a `jax.ShapeDtypeStruct`.
@@ -50,17 +54,17 @@ class Autocast(Protocol):
 
 
 def autocast(
-    fun: Callable[..., Any],
+    fun: Callable[P, T],
     policy: Policy | str,
     *,
     per_matmul_scale: bool = False,
     margin: int = 0,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides | None = None,
     recompute: Recompute = "elementwise",
     keep: str | Sequence[str] = (),
     fuse: Fuse = "auto",
     cast_outputs: bool = True,
-) -> Autocast:
+) -> Autocast[P, T]:
     """Runs the matmuls and convolutions of a float32 function in reduced precision.
 
     Start with `autocast(loss_fn, "mixed")`. In both the forward and the backward pass, each matmul
@@ -126,18 +130,19 @@ def autocast(
     settings = make_settings(policy, per_matmul_scale, margin, overrides, recompute, keep, fuse)
     is_off = settings.recipe is None and not settings.overrides
 
-    def planned(args: Sequence[Any], kwargs: dict[str, Any], scoped: bool) -> tuple[Staged, Body]:
+    def planned(
+        args: Sequence[PyTree], kwargs: Mapping[str, PyTree], scoped: bool
+    ) -> tuple[Staged, Body]:
         check_jax()
         outer = _outer_precision.get(jax.config.jax_default_matmul_precision)
         with jax.default_matmul_precision(outer):
             staged = opaque.traced(lambda: stage(fun, args, kwargs, scoped), settings.recipe)
-        at = Place((), tuple(Leaf(*pair) for pair in enumerate(staged.names())))
-        body = plan_body(staged.jaxpr, at, settings)
+        body = plan_body(staged.jaxpr, Place.of_arguments(staged.names()), settings)
         check_plan(body, settings)
         return staged, body
 
     @functools.wraps(fun, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         if is_off:
             with jax.named_scope(FULL_PRECISION), opaque.kernels_in(None):
                 result = fun(*args, **kwargs)
@@ -153,19 +158,19 @@ def autocast(
             check_exempt(settings.exempt, [*staged.names(), *results])
         return policy.cast_to_output(result) if cast_outputs else result
 
-    def plan(*args: Any, **kwargs: Any) -> Plan:
+    def plan(*args: PyTree, **kwargs: PyTree) -> Plan:
         return make_plan(planned(args, kwargs, scoped=True)[1])
 
     vars(wrapped).update(plan=plan, _autocast=wrapped)
-    return cast(Autocast, wrapped)
+    return cast(Autocast[P, T], wrapped)
 
 
-def without_autocast(fun: Any) -> Callable[..., Any]:
-    """The function that `autocast` was given, if `fun` is its result, jitted or not. Else `fun`."""
-    inner: Any = getattr(fun, "__wrapped__", fun) if isinstance(fun, jax.stages.Wrapped) else fun
+def without_autocast(fun: Callable[P, T]) -> Callable[P, T]:
+    """Undoes `autocast`, even under a `jax.jit`. Any other function is returned as it is."""
+    inner = getattr(fun, "__wrapped__", fun) if isinstance(fun, jax.stages.Wrapped) else fun
     # A user's own decorator copies the attribute, and must not be taken off.
     is_ours = getattr(inner, "_autocast", None) is inner
-    return inner.__wrapped__ if is_ours else fun
+    return vars(inner)["__wrapped__"] if is_ours else fun
 
 
 @contextlib.contextmanager
@@ -182,7 +187,14 @@ def _true_float32() -> Iterator[None]:
         _outer_precision.reset(token)
 
 
-def full_precision(fun: F) -> F:
+def _widened(tree: PyTree) -> PyTree:
+    # Rebuilding an argument needlessly would hide changes that the function makes to it.
+    if not any(map(is_narrow, jax.tree.leaves(tree, is_leaf=nnx.is_node))):
+        return tree
+    return jax.tree.map(widen, tree, is_leaf=nnx.is_node)
+
+
+def full_precision(fun: Callable[P, T]) -> Callable[P, T]:
     """Keeps the matmuls of a function in true float32, in the forward and the backward pass.
 
     It works with or without an `autocast` around it. By default, GPUs and TPUs round the operands
@@ -208,14 +220,8 @@ def full_precision(fun: F) -> F:
     """
 
     @functools.wraps(fun, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        def widened(tree: Any) -> Any:
-            # Rebuilding an argument needlessly would hide changes that `fun` makes to it.
-            if not any(map(is_narrow, jax.tree.leaves(tree, is_leaf=nnx.is_node))):
-                return tree
-            return jax.tree.map(widen, tree, is_leaf=nnx.is_node)
-
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         with _true_float32():
-            return fun(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
+            return fun(*map(_widened, args), **{k: _widened(v) for k, v in kwargs.items()})
 
-    return cast(F, wrapped)
+    return wrapped

@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 
-from jmp_scale._autocast import custom_rules, segments, sums
+from jmp_scale._autocast import accumulation, custom_rules, segments
 from jmp_scale._autocast.backends.reference import HIGHEST
 from jmp_scale._autocast.matmul import matmul
 from jmp_scale._autocast.ops import bilinear, ragged
@@ -24,7 +24,8 @@ from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, opened
 @dataclasses.dataclass(frozen=True)
 class _Context:
     settings: Settings
-    in_scan: bool = False  # The two passes are then in two loops, and XLA cannot merge them.
+    # In a scan or a checkpoint, XLA cannot merge recomputed work with the forward pass's.
+    prevents_cse: bool = False
     in_segment: bool = False  # An enclosing segment decides what is saved.
 
 
@@ -42,7 +43,7 @@ def _run_body(body: Body, args: Sequence[Value], context: _Context) -> list[Valu
     inner = functools.partial(_run_equation, body, dataclasses.replace(context, in_segment=True))
     for part in segments.split(jaxpr):
         if isinstance(part, segments.Segment):
-            segments.run(part, env, inner, body.weights, settings, context.in_scan)
+            segments.run(part, env, inner, body.weights, settings, context.prevents_cse)
         else:
             env.run([part], run)
     return env.read(jaxpr.outvars)
@@ -55,7 +56,7 @@ def _run_equation(body: Body, context: _Context, eqn: Eqn, args: list[Value]) ->
     if isinstance(step, Site):
         return _run_site(step, args, context.settings)
     if isinstance(step, Lookup):
-        return [sums.look_up(eqn, *args)]
+        return [accumulation.look_up(eqn, *args)]
     if isinstance(step, Call) and walk.kind(eqn) in p.BODY_PARAMS:
         return _run_call(step, args, context)
     if patterns.is_logsumexp(eqn):
@@ -82,48 +83,54 @@ def _run_site(site: Site, args: list[Value], settings: Settings) -> list[Value]:
 
 def _run_call(call: Call, args: list[Value], context: _Context) -> list[Value]:
     eqn, name, settings = call.eqn, walk.kind(call.eqn), context.settings
-    bodies = call.bodies
     if name in p.CUSTOM_RULES:
-        context = _Context(settings.within_rule)
-    elif name == p.WHILE:  # It has no backward pass.
+        return _run_custom_rule(call, args, _Context(settings.within_rule))
+    if name == p.SCAN:
+        return _run_scan(call, args, dataclasses.replace(context, prevents_cse=True))
+    if name == p.SHARD_MAP:
+        return shard_map_like(eqn, lambda *shards: _run_body(call.bodies[0], shards, context), args)
+    if name == p.WHILE:  # It has no backward pass.
         context = _Context(dataclasses.replace(settings, recompute="off"))
     elif name == p.REMAT:
-        # The user's checkpoint already computes matmuls twice.
-        context = _Context(
-            dataclasses.replace(settings, recompute=settings.within_checkpoint), True
-        )
-    elif name == p.SCAN:
-        # The cast of a weight that all trips share is made once, so it is cheap to save.
-        inputs, weights = opened(bodies[0].jaxpr).invars, bodies[0].weights
-        shared = [i for i in walk.scan_inputs(eqn)[0] if inputs[i] in weights]
-        body = dataclasses.replace(bodies[0], weights=weights - {inputs[i] for i in shared})
-        context = dataclasses.replace(context, in_scan=True)
-        scan = lambda wide, values: bind(
-            eqn, values, **walk.body_params(eqn, [_retraced(body, context, wide)])
-        )
-        narrow = tuple(i for i in shared if sums.is_narrow(inputs[i]) and not eqn.effects)
-        return sums.over_trips(scan, narrow, args)
-    primal = lambda *values: _run_body(bodies[0], values, context)
-    if name in p.CUSTOM_RULES:
-        return custom_rules.call(eqn, args, call.place, primal, _rewriter(context))
-    if name == p.SHARD_MAP:
-        return shard_map_like(eqn, primal, args)
-    return bind(eqn, args, **walk.body_params(eqn, [_retraced(body, context) for body in bodies]))
+        context = _Context(settings.within_checkpoint, prevents_cse=True)
+    bodies = [_retraced(body, context) for body in call.bodies]
+    return bind(eqn, args, **walk.body_params(eqn, bodies))
 
 
-def _rewriter(context: _Context) -> Callable[[Jaxpr, Sequence[Value], Place], list[Value]]:
-    return lambda jaxpr, args, at: _run_body(plan_body(jaxpr, at, context.settings), args, context)
+def _run_custom_rule(call: Call, args: list[Value], context: _Context) -> list[Value]:
+    def primal(*values: Value) -> list[Value]:
+        return _run_body(call.bodies[0], values, context)
+
+    def rewrite(jaxpr: Jaxpr, values: Sequence[Value], at: Place) -> list[Value]:
+        return _run_body(plan_body(jaxpr, at, context.settings), values, context)
+
+    return custom_rules.call(call.eqn, args, call.place, primal, rewrite)
+
+
+def _run_scan(call: Call, args: list[Value], context: _Context) -> list[Value]:
+    eqn, (body,) = call.eqn, call.bodies
+    inputs = opened(body.jaxpr).invars
+    shared = [i for i in walk.scan_inputs(eqn)[0] if inputs[i] in body.weights]
+    # A weight that all iterations share is cast only once, so its narrow copy is cheap to save.
+    body = dataclasses.replace(body, weights=body.weights - {inputs[i] for i in shared})
+
+    def scan(wide: tuple[int, ...], values: Sequence[Value]) -> list[Value]:
+        return bind(eqn, values, **walk.body_params(eqn, [_retraced(body, context, wide)]))
+
+    narrow = tuple(i for i in shared if accumulation.is_16_bit(inputs[i]) and not eqn.effects)
+    return accumulation.over_scan(scan, narrow, args)
 
 
 @walk.per_jaxpr
 def _versions(jaxpr: Jaxpr) -> dict[Hashable, Jaxpr]:
+    """The cache of `_retraced` for one body."""
     return {}
 
 
 def _retraced(body: Body, context: _Context, wide: tuple[int, ...] = ()) -> Jaxpr:
-    """The rewritten body. JAX compiles by identity, so the same request gets the same object.
+    """Traces the rewritten body, which takes its inputs at the positions `wide` in float32.
 
-    It takes the inputs at the positions `wide` in float32.
+    JAX caches compiled code by a jaxpr's identity, so an equal request returns the same object.
     """
     versions, key = _versions(body.jaxpr), (body.key, context, wide)
     if key not in versions:

@@ -10,12 +10,13 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import jax
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, zero_from_primal
+from jax.custom_derivatives import CustomVJPPrimal
 from jax.interpreters import ad
 
 from jmp_scale._autocast.origins import Kind, Leaf, Origin, Origins, Place, result_origins
 from jmp_scale._common.trees import PyTree
-from jmp_scale._jaxpr import patterns, primitives as p
+from jmp_scale._jaxpr import derivatives, patterns, primitives as p
+from jmp_scale._jaxpr.derivatives import ByPosition
 from jmp_scale._jaxpr.replay import bind
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, kind, opened
 
@@ -43,45 +44,43 @@ def call(
 def _rewritten(
     rewrite: Rewrite, at: Place, fun: Callable[..., PyTree], *args: PyTree
 ) -> tuple[PyTree, Jaxpr]:
-    """The result of `fun`, and the jaxpr that was rewritten for it."""
+    """Traces `fun`, and runs it with its matmuls rewritten. Returns the result and the trace."""
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
     outputs = rewrite(jaxpr, jax.tree.leaves(args), at)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs), jaxpr
 
 
 def _are_zero(jaxpr: Jaxpr) -> list[bool]:
-    """Which results JAX filled in with zeros. Other rules expect those to stay symbolic."""
-    return [patterns.is_zero(v, patterns.makers_in(jaxpr)) for v in opened(jaxpr).outvars]
+    """Which results JAX filled in with zeros. Other rules may need those to stay symbolic."""
+    return [patterns.is_zero(v, patterns.producers_in(jaxpr)) for v in opened(jaxpr).outvars]
 
 
-def _of_some(eqn: Eqn, args: Sequence[Value]) -> Callable[[dict[int, Value]], list[Value]]:
-    """The equation as a function of the arguments that are differentiated."""
-    return lambda some: bind(eqn, [some.get(i, arg) for i, arg in enumerate(args)])
+def _as_function(eqn: Eqn) -> Primal:
+    return lambda *args: bind(eqn, args)
 
 
-def _of_tangent(origin: Origin) -> Origin:
+def _tangent_origin(origin: Origin) -> Origin:
     """The origin of a tangent, which has its value's path but not its range."""
     return origin if isinstance(origin, Leaf) else Kind.ACTIVATION
 
 
-def _of_rule(eqn: Eqn, at: Place, origins: Origins) -> Place:
-    """The place of a rule that returns the equation's results first, and then more."""
-    wanted = at.wanted or (True,) * len(eqn.outvars)
-    return dataclasses.replace(at, origins=origins, destinations=(), wanted=wanted)
+def _derivative_place(eqn: Eqn, at: Place, origins: Origins) -> Place:
+    """The place of a derivative whose results start with those of the equation."""
+    feeds_loss = at.feeds_loss or (True,) * len(eqn.outvars)
+    return dataclasses.replace(at, origins=origins, destinations=(), feeds_loss=feeds_loss)
 
 
 def _with_custom_jvp(eqn: Eqn, at: Place, primal: Primal, rewrite: Rewrite) -> Primal:
-    def push_forward(args: Sequence[Value], tangents: dict[int, Value]) -> PyTree:
-        return jax.jvp(_of_some(eqn, args), ({i: args[i] for i in tangents},), (tangents,))
-
     def rule(args: Sequence[Value], tangents: Sequence[Value]) -> PyTree:
-        live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-        place = _of_rule(eqn, at, (*at.origins, *(_of_tangent(at.origins[i]) for i in live)))
+        live = derivatives.nonzero(tangents)
+        place = _derivative_place(
+            eqn, at, (*at.origins, *(_tangent_origin(at.origins[i]) for i in live))
+        )
+        push_forward = lambda args, live: derivatives.jvp(_as_function(eqn), args, live)
         (results, found), jaxpr = _rewritten(rewrite, place, push_forward, args, live)
-        columns = zip(results, found, _are_zero(jaxpr)[len(results) :], strict=True)
-        return results, [
-            zero_from_primal(x, symbolic_zeros=True) if is_zero else t for x, t, is_zero in columns
-        ]
+        are_zero = _are_zero(jaxpr)[len(results) :]
+        nonzero = {i: t for i, t in enumerate(found) if not are_zero[i]}
+        return results, derivatives.with_zeros(results, nonzero)
 
     wrapped = jax.custom_jvp(primal)
     wrapped.defjvp(rule, symbolic_zeros=True)
@@ -91,8 +90,8 @@ def _with_custom_jvp(eqn: Eqn, at: Place, primal: Primal, rewrite: Rewrite) -> P
 def _with_custom_vjp(eqn: Eqn, at: Place, primal: Primal, rewrite: Rewrite) -> Primal:
     def forward(*args: CustomVJPPrimal) -> tuple[list[Value], tuple[PyTree, _Saved]]:
         live = tuple(i for i, arg in enumerate(args) if arg.perturbed)
-        pull = lambda values: jax.vjp(_of_some(eqn, values), {i: values[i] for i in live})
-        place, values = _of_rule(eqn, at, at.origins), [arg.value for arg in args]
+        pull = lambda values: jax.vjp(*derivatives.restrict(_as_function(eqn), values, live))
+        place, values = _derivative_place(eqn, at, at.origins), [arg.value for arg in args]
         (results, pull_back), jaxpr = _rewritten(rewrite, place, pull, values)
         found = result_origins(jaxpr, place.origins)
         return results, (pull_back, _Saved(found[len(results) :], live))
@@ -100,16 +99,22 @@ def _with_custom_vjp(eqn: Eqn, at: Place, primal: Primal, rewrite: Rewrite) -> P
     def backward(residuals: tuple[PyTree, _Saved], cotangents: Sequence[Value]) -> PyTree:
         pull_back, saved = residuals
         # Under vmap, a rule may refuse any cotangent for a shared result but a symbolic zero.
-        dense = {i: c for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero)}
+        dense = derivatives.nonzero(cotangents)
 
-        def pull(pull_back: Callable[..., PyTree], dense: dict[int, Value]) -> PyTree:
+        def pull(pull_back: Callable[..., PyTree], dense: ByPosition) -> PyTree:
             pairs = enumerate(cotangents)
             return pull_back([dense[i] if i in dense else ad.Zero(c.aval) for i, c in pairs])
 
         origins = (*saved.origins, *[Kind.ACTIVATION] * len(dense))
         destinations = tuple(at.origins[i] for i in saved.differentiated)
-        place = Place(at.scope, origins, destinations, is_backward=not at.is_aside)
-        place = dataclasses.replace(place, number=at.number, is_one=True)
+        place = Place(
+            at.scope,
+            origins,
+            destinations,
+            is_backward=not at.escapes_loss_scale,
+            number=at.number,
+            shares_number=True,
+        )
         (grads,), jaxpr = _rewritten(rewrite, place, pull, pull_back, dense)
         for i in itertools.compress(saved.differentiated, _are_zero(jaxpr)):
             del grads[i]

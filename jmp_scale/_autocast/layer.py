@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jmp_scale._jaxpr.walk import Value
 from jmp_scale._precision.quantizers import Quantizer, inverse
 from jmp_scale._scaling.scales import times
 
-F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _shared_scale(cotangents: list[Value], margin: int) -> jax.Array:
@@ -27,7 +28,7 @@ def _shared_scale(cotangents: list[Value], margin: int) -> jax.Array:
     return lax.pmax(scale, axes) if axes else scale
 
 
-def per_layer_scale(fun: F, *, margin: int = 12) -> F:
+def per_layer_scale(fun: Callable[P, T], *, margin: int = 12) -> Callable[P, T]:
     """Gives a layer that you cast to float16 by hand a loss scale of its own.
 
     In the backward pass, the cotangent is multiplied by a power of two as it enters the layer, and
@@ -61,7 +62,7 @@ def per_layer_scale(fun: F, *, margin: int = 12) -> F:
     check_margin(margin)
 
     @functools.wraps(fun, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         # Tracing makes inputs of the parameters that `fun` closes over, so they are unscaled too.
         staged = stage(fun, args, kwargs)
         jaxpr = staged.jaxpr.jaxpr
@@ -82,4 +83,4 @@ def per_layer_scale(fun: F, *, margin: int = 12) -> F:
         call.defvjp(lambda *a: jax.vjp(layer, *a), backward)
         return staged.finish(call(list(staged.jaxpr.consts), staged.inputs))
 
-    return cast(F, wrapped)
+    return wrapped

@@ -1,17 +1,21 @@
-"""The one primitive that stands in for `dot_general`, its ragged form and convolutions.
+"""The one primitive that replaces `dot_general`, its ragged form and convolutions.
 
 Nothing in JAX does this job. With `preferred_element_type` both backward matmuls run in float32,
 `custom_vjp` loses forward mode, and `linear_call` loses `vmap`.
 
-Its parameters are a `Spec`; `scaled`, which says how many arrays of scales follow each operand; and
-`raw`. A raw product takes rounded operands and gives its narrow result with the scales left out,
-so that the backward pass can keep that. The group sizes of a ragged product are its last argument.
+Its arguments are the left operand and its scales, the right operand and its scales, and for a
+ragged product the group sizes. Its parameters are:
+
+- `spec`, which describes the product;
+- `scaled`, the number of arrays of scales that follow each operand;
+- `raw`. If it is true, the operands are already rounded, and the result is narrow and has not been
+  multiplied by their scales. The backward pass can then keep that narrow result.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +28,7 @@ from jmp_scale._autocast.backends import BACKENDS, Backend, block_scaled
 from jmp_scale._autocast.ops import bilinear
 from jmp_scale._autocast.rounding import Operand
 from jmp_scale._autocast.spec import Spec
-from jmp_scale._jaxpr.walk import Aval, Eqn, Jaxpr, Var, aval_of, is_var
+from jmp_scale._jaxpr.walk import Aval, Eqn, Jaxpr, Value, Var, aval_of, is_var
 
 T = TypeVar("T")
 Scaled = tuple[int, int]
@@ -42,13 +46,13 @@ def matmul(
 
 
 def by_operand(args: Sequence[T], scaled: Scaled) -> list[tuple[T, ...]]:
-    """Divides what goes with each argument of the primitive between the two operands."""
+    """Splits a list with an entry for each argument of the primitive into the two operands'."""
     remaining = iter(args)
     return [tuple(itertools.islice(remaining, 1 + count)) for count in scaled]
 
 
 def groups_in(args: Sequence[T], scaled: Scaled) -> Sequence[T]:
-    """What goes with the group sizes, which is nothing unless the product is ragged."""
+    """The entry for the group sizes in such a list, or none if the product is not ragged."""
     return args[2 + sum(scaled) :]
 
 
@@ -89,11 +93,13 @@ def register_backend(platform: str | None, backend: Backend) -> None:
     run = functools.partial(_run, backend)
     _eager[platform] = jax.jit(run, static_argnames=("spec", "scaled", "raw"))
 
-    def lower(context: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-        is_ragged = bool(groups_in(args, params["scaled"]))
-        is_native = block_scaled.serves(context, params["spec"], is_ragged)
+    def lower(
+        context: mlir.LoweringRuleContext, *args: Value, spec: Spec, scaled: Scaled, raw: bool
+    ) -> Value:
+        is_native = block_scaled.supports(context, spec, is_ragged=bool(groups_in(args, scaled)))
         chosen = functools.partial(_run, None) if is_native else run
-        return mlir.lower_fun(chosen, multiple_results=False)(context, *args, **params)
+        lowered = mlir.lower_fun(chosen, multiple_results=False)
+        return lowered(context, *args, spec=spec, scaled=scaled, raw=raw)
 
     mlir.register_lowering(matmul_p, lower, platform=platform)
 
@@ -107,6 +113,20 @@ def _impl(*args: jax.Array, spec: Spec, scaled: Scaled, raw: bool) -> jax.Array:
     # A jitted `bind` would call itself for ever under `disable_jit` and `debug_nans`.
     run = _eager.get(jax.default_backend(), _eager[None])
     return run(*args, spec=spec, scaled=scaled, raw=raw)
+
+
+def tangent_terms(
+    spec: Spec, sides: Sequence[Operand], tangents: Mapping[int, jax.Array], *groups: jax.Array
+) -> Iterator[jax.Array]:
+    """The terms of the product rule: each operand's tangent, by side, times the other operand."""
+    for side, tangent in tangents.items():
+        other, linear = sides[1 - side], spec.of_tangent(side)
+        if spec.saves_narrow:
+            backward = linear.transposed(side, jax.typeof(tangent))
+            other, is_rotated = rounding.to_save(backward, 1 - side, other)
+            linear = linear.with_rotated(1 - side, is_rotated)
+        pair = (Operand(tangent), other) if side == 0 else (other, Operand(tangent))
+        yield matmul(linear, *pair, *groups)
 
 
 def _jvp(
@@ -124,16 +144,9 @@ def _jvp(
         result = rounding.decode(result, *rounding.result_scales(spec, rounded, result.ndim))
     else:
         result = matmul(spec, sides[0], sides[1], *groups, raw=raw)
-    terms = []
-    for side, (tangent, *_) in enumerate(by_operand(tangents, scaled)):
-        if type(tangent) is not ad.Zero:
-            other, linear = sides[1 - side], spec.of_tangent(side)
-            if spec.saves_narrow:
-                backward = linear.transposed(side, jax.typeof(tangent))
-                other, is_rotated = rounding.to_save(backward, 1 - side, other)
-                linear = linear.with_rotated(1 - side, is_rotated)
-            pair = (Operand(tangent), other) if side == 0 else (other, Operand(tangent))
-            terms.append(matmul(linear, *pair, *groups).astype(result.dtype))
+    pairs = enumerate(by_operand(tangents, scaled))
+    live = {side: tangent for side, (tangent, *_) in pairs if type(tangent) is not ad.Zero}
+    terms = [term.astype(result.dtype) for term in tangent_terms(spec, sides, live, *groups)]
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, functools.reduce(ad.add_tangents, terms)
@@ -188,13 +201,13 @@ def _batch(
 
 batching.fancy_primitive_batchers[matmul_p] = _batch
 
-# The forward equation, the backward one, which results are unknown, which are in the backward
-# pass, and the values to save.
+# What a checkpoint's partial evaluation asks of an equation: its part in the forward pass, its part
+# in the backward pass, which results are unknown, which the backward pass has, and its residuals.
 _Split = tuple[Eqn | None, Eqn | None, list[bool], list[bool], list[Var]]
 
 
 def _under_checkpoint(
-    policy: Callable[..., Any], unknown: Sequence[bool], staged: Sequence[bool], eqn: Eqn
+    policy: Callable[..., object], unknown: Sequence[bool], staged: Sequence[bool], eqn: Eqn
 ) -> _Split:
     """Asks a `jax.checkpoint` policy about the matmul that this one replaced.
 

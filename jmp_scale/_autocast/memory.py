@@ -2,19 +2,20 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from jmp_scale._autocast.api import without_autocast
 from jmp_scale._common.report import Report, byte_size, table
-from jmp_scale._common.trees import is_inexact
+from jmp_scale._common.trees import PyTree, is_inexact
+from jmp_scale._jaxpr.derivatives import restrict
 from jmp_scale._jaxpr.primitives import JIT, SCAN
 from jmp_scale._jaxpr.staging import stage
-from jmp_scale._jaxpr.walk import Jaxpr, Var, aval_of, is_var, nbytes, opened, scopes
+from jmp_scale._jaxpr.walk import Jaxpr, Value, Var, aval_of, is_var, nbytes, opened, scopes
 
-ARGUMENTS = "(arguments)"
+_ARGUMENTS = "(arguments)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +46,12 @@ class SavedBytes(Report):
         return text + "."
 
 
-def _makers(jaxpr: Jaxpr) -> dict[Var, str]:
+def _scopes_of_variables(jaxpr: Jaxpr) -> dict[Var, str]:
     """The scope in which each variable is computed."""
     found = {}
     for eqn in jaxpr.eqns:
         body = opened(eqn.params["jaxpr"]) if eqn.primitive.name in (JIT, SCAN) else None
-        inner = _makers(body) if body else {}
+        inner = _scopes_of_variables(body) if body else {}
         for i, var in enumerate(eqn.outvars):
             deeper = inner.get(out, "") if body and is_var(out := body.outvars[i]) else ""
             found[var] = "/".join(filter(None, (*scopes(eqn), deeper)))
@@ -58,27 +59,30 @@ def _makers(jaxpr: Jaxpr) -> dict[Var, str]:
 
 
 def _residuals(
-    fun: Any, args: Any, kwargs: Any, argnums: Sequence[int], has_aux: bool
+    fun: Callable[..., PyTree],
+    args: Sequence[PyTree],
+    kwargs: Mapping[str, PyTree],
+    argnums: Sequence[int],
+    has_aux: bool,
 ) -> list[tuple[str, Var]]:
     staged = stage(fun, args, kwargs, scoped=True)
     chosen = [
         i
         for i, (x, position) in enumerate(zip(staged.inputs, staged.positions(), strict=True))
-        if position in argnums and jax.numpy.issubdtype(x.dtype, jax.numpy.inexact)
+        if position in argnums and jnp.issubdtype(x.dtype, jnp.inexact)
     ]
 
-    def kept(*inputs: Any) -> list[Any]:
-        def forward(some: dict[int, Any]) -> list[Any]:
-            values = (some.get(i, x) for i, x in enumerate(inputs))
-            outputs = jax.core.eval_jaxpr(staged.jaxpr.jaxpr, staged.jaxpr.consts, *values)
-            return list(filter(is_inexact, outputs[: 1 if has_aux else None]))
+    def forward(*inputs: Value) -> list[Value]:
+        outputs = jax.core.eval_jaxpr(staged.jaxpr.jaxpr, staged.jaxpr.consts, *inputs)
+        return list(filter(is_inexact, outputs[: 1 if has_aux else None]))
 
-        return jax.tree.leaves(jax.vjp(forward, {i: inputs[i] for i in chosen})[1])
+    def residuals(*inputs: Value) -> list[Value]:
+        return jax.tree.leaves(jax.vjp(*restrict(forward, inputs, chosen))[1])
 
-    jaxpr = jax.make_jaxpr(kept)(*staged.inputs).jaxpr
-    makers = _makers(jaxpr)
+    jaxpr = jax.make_jaxpr(residuals)(*staged.inputs).jaxpr
+    scope_of = _scopes_of_variables(jaxpr)
     variables = dict.fromkeys(filter(is_var, jaxpr.outvars))
-    return [(makers.get(var, ARGUMENTS) or "(top level)", var) for var in variables]
+    return [(scope_of.get(var, _ARGUMENTS) or "(top level)", var) for var in variables]
 
 
 def as_positions(argnums: int | Sequence[int], count: int) -> tuple[int, ...]:
@@ -89,12 +93,12 @@ def as_positions(argnums: int | Sequence[int], count: int) -> tuple[int, ...]:
 
 
 def saved_bytes(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Callable[..., PyTree],
+    *args: PyTree,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
-    baseline: Callable[..., Any] | None = None,
-    **kwargs: Any,
+    baseline: Callable[..., PyTree] | None = None,
+    **kwargs: PyTree,
 ) -> SavedBytes:
     """Measures the residuals of a function: the values that it keeps for its backward pass.
 

@@ -1,8 +1,7 @@
-"""Kernels that the user calls. They cannot be rewritten, so they get narrow inputs when traced."""
+"""Casting the inputs of kernels that the user calls, as their bodies cannot be rewritten."""
 
 import contextlib
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
@@ -12,22 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scale._common.trees import PyTree, widen
-from jmp_scale._jaxpr import primitives as p
-from jmp_scale._jaxpr.walk import Eqn, Value, aval_of, nominal, size
+from jmp_scale._jaxpr.walk import Value
 from jmp_scale._precision.recipes import Recipe
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-NARROW_KERNEL = "Pallas kernel with narrow inputs"
 # What JAX says when cuDNN is given float32, without a mask and with one.
 _REFUSALS = ("Q must be fp16/bf16", "Unsupported dtype for inputs")
 
-# Unlike a context variable, it is part of the key under which `jax.jit` keeps a trace.
+# The dtype that kernels get. Unlike a context variable, it is part of `jax.jit`'s cache key.
 _dtype = jax.make_user_context(None)
 _attention = jax.nn.dot_product_attention
 _lock = threading.Lock()
-_replaced: list[Callable[..., PyTree]] = []  # One for each trace that needs the stand-in.
+_replaced: list[Callable[..., PyTree]] = []  # One for each trace that has patched attention.
 
 
 def kernels_in(recipe: Recipe | None) -> contextlib.AbstractContextManager[None]:
@@ -82,17 +79,17 @@ def narrow_inputs(kernel: Callable[P, T]) -> Callable[P, T]:
 
 
 @functools.wraps(_attention)
-def _stand_in(*args: Value, **kwargs: Value) -> PyTree:
+def _patched_attention(*args: Value, **kwargs: Value) -> PyTree:
     is_cudnn = kwargs.get("implementation") == "cudnn"
     return (narrow_inputs(_attention) if is_cudnn else _attention)(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def _narrow_cudnn() -> Iterator[None]:
-    """To a thread that is in no `autocast`, the stand-in is JAX's own function."""
+def _patching_attention() -> Iterator[None]:
+    """The patch is global, but in a thread that is in no `autocast` it changes nothing."""
     with _lock:
         _replaced.append(jax.nn.dot_product_attention)
-        jax.nn.dot_product_attention = _stand_in
+        jax.nn.dot_product_attention = _patched_attention
     try:
         yield
     finally:
@@ -104,10 +101,10 @@ def traced(trace: Callable[[], T], recipe: Recipe | None) -> T:
     """Calls `trace` with narrow inputs for its kernels.
 
     JAX refuses float32 for cuDNN before it records anything, so there is no equation to rewrite.
-    Only a function that has failed in that way is traced again, with a stand-in that casts.
+    A function that fails in that way is traced again, with JAX's attention patched to cast.
     """
     with kernels_in(recipe):
-        for context in (contextlib.nullcontext, _narrow_cudnn):
+        for context in (contextlib.nullcontext, _patching_attention):
             try:
                 with context():
                     return trace()
@@ -120,21 +117,3 @@ def traced(trace: Callable[[], T], recipe: Recipe | None) -> T:
         "it by its full name, jax.nn.dot_product_attention, or wrap it in jmp_scale.narrow_inputs."
     )
     raise refusal
-
-
-def grid_steps(eqn: Eqn) -> int:
-    """How often an equation runs its body side by side. A length set at run time counts as 1."""
-    grid = eqn.params["grid_mapping"].grid if eqn.primitive.name == p.PALLAS else ()
-    return math.prod(n for n in grid if isinstance(n, int))
-
-
-def is_narrow_kernel(eqn: Eqn) -> bool:
-    operands = map(aval_of, eqn.invars if eqn.primitive.name == p.PALLAS else ())
-    return any(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 for x in operands)
-
-
-def attention_flops(eqn: Eqn) -> int:
-    """Those of cuDNN's two matmuls, with nothing taken off for a mask."""
-    query, key, value = (aval_of(v).shape for v in eqn.invars[:3])
-    keys = nominal(key[-2 if eqn.params["layout"] else -3])
-    return 2 * size(eqn.invars[0]) // query[-1] * keys * (query[-1] + value[-1])

@@ -10,7 +10,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scale._jaxpr.patterns import Makers, counted_axis, made_by
+from jmp_scale._jaxpr.patterns import Producers, counted_axis, produced_by
 from jmp_scale._jaxpr.primitives import GATHER
 from jmp_scale._jaxpr.walk import Aval, Eqn, Value, aval_of
 
@@ -46,7 +46,7 @@ def _layout(aval: Aval, stop: int | None = None) -> list[object]:
     return [aval.sharding.spec[i] for i, n in enumerate(aval.shape[:stop]) if n > 1]
 
 
-def find(eqn: Eqn, makers: Makers) -> Pick | None:
+def find(eqn: Eqn, producers: Producers) -> Pick | None:
     """Recognises `take_along_axis(x, labels, axis)` and `x[arange(n), labels]`."""
     if eqn.primitive.name != GATHER or any(n != 1 for n in eqn.params["slice_sizes"]):
         return None
@@ -60,10 +60,10 @@ def find(eqn: Eqn, makers: Makers) -> Pick | None:
     along = dict(
         zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     )
-    joined = made_by(makers, eqn.invars[1], "concatenate")
+    joined = produced_by(producers, eqn.invars[1], "concatenate")
     if joined and len(joined.invars) == len(numbers.start_index_map) > 1:
         counted = zip(numbers.start_index_map, joined.invars, strict=True)
-        along |= {i: n for i, v in counted if (n := counted_axis(v, makers)) is not None}
+        along |= {i: n for i, v in counted if (n := counted_axis(v, producers)) is not None}
     free = [i for i in numbers.start_index_map if i not in along and rows.shape[i] > 1]
     if len(free) != 1:
         return None

@@ -6,16 +6,17 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import jax.numpy as jnp
 
-from jmp_scale._autocast import opaque, origins, rules, sums, uses
+from jmp_scale._autocast import accumulation, origins, rules, uses
 from jmp_scale._autocast.fusion.bias import BiasAdd
 from jmp_scale._autocast.fusion.choose import fuse
-from jmp_scale._autocast.fusion.form import Fusion
-from jmp_scale._autocast.fusion.frames import Frame
+from jmp_scale._autocast.fusion.fused import Fusion
+from jmp_scale._autocast.fusion.inputs import Frame
 from jmp_scale._autocast.matmul import matmul_p
+from jmp_scale._autocast.ops import kernels
 from jmp_scale._autocast.origins import Kind, Leaf, Place
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._autocast.sites import Site
@@ -23,7 +24,8 @@ from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, opened
 from jmp_scale._precision.recipes import Role
 
-HIDDEN = "hidden in "
+HIDDEN = "hidden in "  # Starts the reason of a matmul in a body that cannot be rewritten.
+_NARROW_KERNEL = "Pallas kernel with narrow inputs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Call:
 
     @property
     def key(self) -> Hashable:
-        # A custom rule is planned only when JAX asks for it, and from this place.
+        # A custom rule is planned later, when JAX asks for it, so its plan depends on the place.
         later = self.place if walk.kind(self.eqn) in p.CUSTOM_RULES else None
         return later, *(body.key for body in self.bodies)
 
@@ -68,7 +70,7 @@ class Body:
       steps: What to do with each equation that holds a matmul.
       weights: The inputs that are parameters, and so stay in memory whatever is saved.
       fused: The open jaxpr that is run. It has one equation in place of each fused region.
-      fusions: What those equations do.
+      fusions: What to run for each of those equations.
     """
 
     jaxpr: Jaxpr
@@ -98,15 +100,24 @@ def plan_body(
     hidden_in: str | None = None,
     caller: tuple[Eqn, Frame] | None = None,
 ) -> Body:
-    """Plans every matmul in `jaxpr`, whose inputs and results are described by `at`."""
+    """Plans every matmul in a jaxpr.
+
+    Args:
+      jaxpr: The function, or the body of one of its equations.
+      at: What is known of its inputs and results.
+      settings: The arguments of `autocast`.
+      repeats: How often the scans and kernel grids around it run it.
+      hidden_in: The equation around it that cannot be rewritten, by name, if there is one.
+      caller: The equation that calls it, and the frame of that equation.
+    """
     frame = Frame(jaxpr, caller)
     sources = origins.origins_in(jaxpr, at.origins)
     destinations = uses.destinations_in(jaxpr, at.destinations)
-    choices = uses.choices_in(jaxpr, at.choices)
-    scores = uses.choices_in(jaxpr, at.scores, p.EXPONENTIALS)
-    live = uses.live_in(jaxpr, at.wanted) if at.wanted else None
+    near_choice = uses.nearness(jaxpr, at.near_choice, p.CHOICES)
+    near_softmax = uses.nearness(jaxpr, at.near_softmax, p.EXPONENTIALS)
+    live = uses.live_in(jaxpr, at.feeds_loss) if at.feeds_loss else None
 
-    def wanted(eqn: Eqn) -> tuple[bool, ...]:
+    def feeds_loss(eqn: Eqn) -> tuple[bool, ...]:
         if walk.is_transposed(eqn) and not at.is_backward:  # The function calls `jax.grad` itself.
             return (False,) * len(eqn.outvars)
         return () if live is None else tuple(v in live for v in eqn.outvars)
@@ -114,32 +125,38 @@ def plan_body(
     steps: dict[Eqn, Step] = {}
     number = at.number
     for eqn in opened(jaxpr).eqns:
-        if not origins.holds_matmul(eqn) and not sums.holds_lookup(eqn):
+        if not origins.holds_matmul(eqn) and not accumulation.holds_lookup(eqn):
             continue
         place = Place(
-            at.scope + walk.scopes(eqn),
-            origins.look_up(sources, eqn.invars),
-            origins.look_up(destinations, eqn.outvars),
-            tuple(choices.get(v, 0) for v in eqn.outvars),
-            wanted(eqn),
-            at.is_backward,
-            tuple(scores.get(v, 0) for v in eqn.outvars),
-            number,
-            at.is_one or origins.counts_as_one(eqn),
+            scope=at.scope + walk.scopes(eqn),
+            origins=origins.look_up(sources, eqn.invars),
+            destinations=origins.look_up(destinations, eqn.outvars),
+            near_choice=tuple(near_choice.get(v, 0) for v in eqn.outvars),
+            near_softmax=tuple(near_softmax.get(v, 0) for v in eqn.outvars),
+            feeds_loss=feeds_loss(eqn),
+            is_backward=at.is_backward,
+            number=number,
+            shares_number=at.shares_number or origins.has_one_number(eqn),
         )
-        number += 0 if at.is_one else origins.numbers_in(eqn)
-        if not sums.is_lookup(eqn):
-            plan = functools.partial(_plan_call, frame) if walk.bodies(eqn) else _plan_site
-            steps[eqn] = plan(eqn, place, settings, repeats, hidden_in)
-        elif not isinstance(place.origins[0], Kind):
-            steps[eqn] = Lookup(eqn)
-    sites = (site for step in steps.values() for site in step.sites())
-    leaves = {site.place.origins[site.roles.index(Role.WEIGHT)] for site in sites if site.recipe}
-    inputs = zip(opened(jaxpr).invars, at.origins, strict=True)
-    weights = frozenset(v for v, x in inputs if isinstance(x, Leaf) and x in leaves)
+        number += 0 if at.shares_number else origins.numbers_in(eqn)
+        if accumulation.is_lookup(eqn):
+            if not isinstance(place.origins[0], Kind):  # An activation is no table.
+                steps[eqn] = Lookup(eqn)
+        elif walk.bodies(eqn):
+            steps[eqn] = _plan_call(frame, eqn, place, settings, repeats, hidden_in)
+        else:
+            steps[eqn] = _plan_site(eqn, place, settings, repeats, hidden_in)
     own = {eqn: step for eqn, step in steps.items() if isinstance(step, Site) and not hidden_in}
     fused, fusions, changed = fuse(frame, own, settings)
-    return Body(jaxpr, {**steps, **changed}, weights, fused, fusions)
+    return Body(jaxpr, {**steps, **changed}, _weights(jaxpr, at, steps.values()), fused, fusions)
+
+
+def _weights(jaxpr: Jaxpr, at: Place, steps: Iterable[Step]) -> frozenset[walk.Var]:
+    """The inputs that are arguments of the function, and the weight of some reduced matmul."""
+    sites = (site for step in steps for site in step.sites() if site.recipe)
+    leaves = {site.place.origins[site.roles.index(Role.WEIGHT)] for site in sites}
+    inputs = zip(opened(jaxpr).invars, at.origins, strict=True)
+    return frozenset(v for v, x in inputs if isinstance(x, Leaf) and x in leaves)
 
 
 def _plan_site(
@@ -150,7 +167,7 @@ def _plan_site(
         return Site(eqn, place, None, "inner autocast", repeats)
     if name == p.CUDNN_ATTENTION:
         return Site(eqn, place, None, "cuDNN attention kernel", repeats)
-    if hidden_in == opaque.NARROW_KERNEL:  # What it does in float32, it does on purpose.
+    if hidden_in == _NARROW_KERNEL:  # Its float32 matmuls are deliberate, so there is no warning.
         return Site(eqn, place, None, hidden_in, repeats)
     exact = False
     if name in p.MATMULS:
@@ -180,11 +197,12 @@ def _inside(place: Place, eqn: Eqn, body: Jaxpr) -> Place:
     return dataclasses.replace(
         place,
         origins=sources,
-        number=place.number + (0 if place.is_one else sum(map(origins.numbers_in_body, earlier))),
+        number=place.number
+        + (0 if place.shares_number else sum(map(origins.numbers_in_body, earlier))),
         destinations=() if walk.is_loop_condition(eqn, body) else place.destinations,
-        choices=() if walk.kind(eqn) in p.LOOPS else place.choices,
-        scores=() if walk.kind(eqn) in p.LOOPS else place.scores,
-        wanted=place.wanted and uses.wanted_inside(eqn, body, place.wanted),
+        near_choice=() if walk.kind(eqn) in p.LOOPS else place.near_choice,
+        near_softmax=() if walk.kind(eqn) in p.LOOPS else place.near_softmax,
+        feeds_loss=place.feeds_loss and uses.wanted_inside(eqn, body, place.feeds_loss),
     )
 
 
@@ -199,9 +217,9 @@ def _plan_call(
     if name in p.BODY_PARAMS:
         inside = [(body, _inside(place, eqn, body)) for body in walk.rewritable_bodies(eqn)]
     else:
-        hidden_in = opaque.NARROW_KERNEL if opaque.is_narrow_kernel(eqn) else hidden_in or name
-        repeats *= opaque.grid_steps(eqn)
-        blind = functools.partial(Place, place.scope, number=place.number, is_one=True)
-        inside = [(body, blind((None,) * len(body.invars))) for body in walk.bodies(eqn)]
+        hidden_in = _NARROW_KERNEL if kernels.is_narrow_pallas_call(eqn) else hidden_in or name
+        repeats *= kernels.grid_steps(eqn)
+        unknown = functools.partial(Place, place.scope, number=place.number, shares_number=True)
+        inside = [(body, unknown((None,) * len(body.invars))) for body in walk.bodies(eqn)]
     bodies = (plan_body(*x, settings, repeats, hidden_in, (eqn, frame)) for x in inside)
     return Call(eqn, place, tuple(bodies))

@@ -28,10 +28,10 @@ def multiply(
     jaxpr = bilinear.trace(spec.op, *map(jax.typeof, (a, b, *groups)))
     env = Env.of(jaxpr, (a, b, *groups))
     eqns: list[Eqn] = jaxpr.eqns
-    for eqn, reader in itertools.zip_longest(eqns, eqns[1:]):
+    for eqn, consumer in itertools.zip_longest(eqns, eqns[1:]):
         args = env.read(eqn.invars)
         if eqn.primitive.name in MATMULS:
-            kernel = Kernel(eqn, spec.product, reader, tuple(args[2:]))
+            kernel = Kernel(eqn, spec.product, consumer, tuple(args[2:]))
             env[eqn.outvars[0]] = backend(kernel, *args[:2])
         else:
             env.write(eqn.outvars, bind(eqn, args))

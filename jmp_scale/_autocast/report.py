@@ -1,25 +1,17 @@
-"""The report of what `autocast` does with each matmul, and the checks made on it."""
+"""The report of what `autocast` does with each matmul."""
 
 import collections
 import dataclasses
-import difflib
-import warnings
-from collections.abc import Iterable, Sequence
 
-import jax
+import jax.numpy as jnp
 
-from jmp_scale._autocast import opaque
 from jmp_scale._autocast.matmul import matmul_p, replaced_equation
-from jmp_scale._autocast.ops import OPERATIONS
-from jmp_scale._autocast.plan import HIDDEN, Body
-from jmp_scale._autocast.rules import FULL_PRECISION, REQUESTED
-from jmp_scale._autocast.settings import Override, Passes, Settings
+from jmp_scale._autocast.ops import OPERATIONS, kernels
+from jmp_scale._autocast.plan import Body
+from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._autocast.sites import Site
 from jmp_scale._common.report import Report, table
-from jmp_scale._common.trees import path_matches
-from jmp_scale._jaxpr.primitives import CHECKPOINT_NAME
-from jmp_scale._jaxpr.walk import Eqn, all_eqns, aval_of, kind, params
-from jmp_scale._precision.recipes import FLOAT32
+from jmp_scale._jaxpr.walk import Eqn, aval_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,17 +89,18 @@ def _why(matmul: PlannedMatmul) -> str:
 def _flops(eqn: Eqn) -> int:
     if operation := OPERATIONS.get(eqn.primitive.name):
         return operation.sizes(eqn).flops
-    return opaque.attention_flops(eqn)
+    return kernels.attention_flops(eqn)
 
 
-def _row(site: Site) -> PlannedMatmul:
+def describe(site: Site) -> PlannedMatmul:
+    """The row of the plan for one matmul."""
     eqn, recipe = site.eqn, site.recipe
     if eqn.primitive is matmul_p:
         eqn, recipe = replaced_equation(eqn), eqn.params["spec"].recipe
     avals = list(map(aval_of, eqn.invars[:2]))
     widest = max((aval.dtype for aval in avals), key=lambda dtype: dtype.itemsize)
-    dtype = jax.numpy.dtype(recipe.element) if recipe else widest
-    # A bare index beside a real name is a batch's place in its tuple, and no weight.
+    dtype = jnp.dtype(recipe.element) if recipe else widest
+    # Beside a real name, a bare index is a batch's place in its tuple, and not a weight.
     leaves = list(filter(None, site.place.paths))
     return PlannedMatmul(
         scope="/".join(part for part in site.place.scope if part != FULL_PRECISION),
@@ -125,7 +118,7 @@ def _row(site: Site) -> PlannedMatmul:
 
 
 def make_plan(body: Body) -> Plan:
-    rows = tuple(map(_row, body.sites()))
+    rows = tuple(map(describe, body.sites()))
     total = sum(row.flops for row in rows)
     if not total:
         return Plan(rows, 0.0)
@@ -135,74 +128,3 @@ def make_plan(body: Body) -> Plan:
             flops[name] += row.flops
     shares = {name: count / (3 * total) for name, count in flops.most_common()}
     return Plan(rows, sum(row.flops for row in rows if row.reduced) / total, shares)
-
-
-def _not_found(what: str, name: str, known: Iterable[str]) -> ValueError:
-    known = sorted(filter(None, known))
-    close = difflib.get_close_matches(name, known, n=5, cutoff=0.4) or known[:10]
-    return ValueError(f"{what} Did you mean one of {close}?" if close else what)
-
-
-def check_plan(body: Body, settings: Settings) -> None:
-    """Raises for an option that matches nothing, and warns of matmuls left in float32."""
-    found = list(body.sites())
-    for pattern, _ in settings.overrides:
-        if not any(site.place.matches(pattern) for site in found):
-            paths = {p for s in found for p in ("/".join(s.place.scope), *s.place.paths)}
-            message = f"overrides: {pattern!r} matches the scope or weight of no matmul."
-            raise _not_found(message, pattern, paths)
-    if settings.keep:
-        tags = (eqn for eqn in all_eqns(body.jaxpr) if kind(eqn) == CHECKPOINT_NAME)
-        names = {params(eqn)["name"] for eqn in tags}
-        for name in set(settings.keep) - names:
-            message = f"keep: no value is tagged with checkpoint_name(x, {name!r})."
-            raise _not_found(message, name, names)
-    _check_effect(found, settings)
-    reasons = {site.reason for site in found}
-    if hidden := sorted(r.removeprefix(HIDDEN) for r in reasons if r.startswith(HIDDEN)):
-        _warn(
-            f"autocast cannot rewrite the matmuls in {', '.join(hidden)}, so they stay float32. "
-            "Wrap the call in narrow_inputs to cast its operands, or in full_precision to accept "
-            "this."
-        )
-    default = jax.config.jax_default_matmul_precision
-    if REQUESTED in reasons and default and not any(site.recipe for site in found):
-        _warn(
-            f"autocast changed no matmul: jax_default_matmul_precision={default!r} sets the "
-            "precision of them all. Unset it, and use full_precision where it is needed."
-        )
-
-
-def _check_effect(found: Sequence[Site], settings: Settings) -> None:
-    """Warns of a format that was asked for, and that no matmul can take."""
-    names = lambda site: (
-        {product.name for product in site.recipe.products} if site.recipe else set()
-    )
-    why = lambda sites: "; ".join(sorted({site.reason for site in sites})) or "it has no matmul"
-    for pattern, override in settings.overrides:
-        sites = [site for site in found if site.place.matches(pattern)]
-        # A later pattern may take a matmul, and a matmul may have the format already.
-        if not any(site.reason.startswith("override") or _has(site, override) for site in sites):
-            _warn(f"overrides[{pattern!r}] has no effect: {why(sites)}.", depth=1)
-    wanted = settings.recipe and settings.recipe.forward
-    is_chosen = any(site.reason.startswith(("override", "inner")) for site in found)
-    is_used = wanted and any(wanted.name in names(site) for site in found)
-    if wanted and wanted.bytes == 1 and not is_chosen and not is_used:
-        _warn(f"The policy runs no matmul of this function in {wanted.name}: {why(found)}.", 1)
-
-
-def _has(site: Site, override: Override) -> bool:
-    products = (override or FLOAT32).products if not isinstance(override, Passes) else override
-    pairs = zip(products, _row(site).passes, strict=True)
-    return all(product is None or product.name == name for product, name in pairs)
-
-
-def check_exempt(patterns: Iterable[str], paths: Sequence[str]) -> None:
-    for pattern in patterns:
-        if not any(path_matches(pattern, path) for path in paths):
-            message = f"The policy's exempt pattern {pattern!r} matches no argument or result."
-            _warn(str(_not_found(message, pattern, paths)))
-
-
-def _warn(message: str, depth: int = 0) -> None:
-    warnings.warn(message, stacklevel=5 + depth)

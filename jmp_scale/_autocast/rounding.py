@@ -1,4 +1,4 @@
-"""Rounding one operand for one product, and getting its value back."""
+"""Quantizing one operand for one product, and dequantizing it."""
 
 import dataclasses
 import functools
@@ -30,10 +30,10 @@ class Operand(NamedTuple):
             return self.values
         # Without the barrier, XLA may drop a cast that is widened again.
         values = lax.optimization_barrier(self.values).astype(jnp.float32)
-        return (values * blocks.spread(self.blocks, values.shape)).astype(jnp.bfloat16)
+        return (values * blocks.per_element(self.blocks, values.shape)).astype(jnp.bfloat16)
 
     def exact(self) -> jax.Array:
-        """The float32 array that this stands for."""
+        """Dequantizes the operand to float32."""
         return decode(self.within_blocks(), *(() if self.scale is None else (self.scale,)))
 
 
@@ -76,24 +76,25 @@ def _unscaled_jvp(
 
 
 def decode(values: jax.Array, *scales: jax.Array) -> jax.Array:
+    """Widens `values` to float32, and multiplies them by their scales."""
     return _unscaled(values, *scales) if scales else values.astype(jnp.float32)
 
 
 class _Layout(NamedTuple):
     """How an operand's axes are grouped."""
 
-    shared: tuple[int, ...]  # Those along which the scale is one.
-    blocked: tuple[int, ...]  # Those along which blocks run. The first is summed.
+    shared: tuple[int, ...]  # The axes along which all elements share a scale.
+    blocked: tuple[int, ...]  # The axes along which blocks run. The first is contracted.
 
 
 def _layout(spec: Spec, side: int, ndim: int) -> _Layout:
     """Each vmapped example has its own scale, unless the product sums over the examples."""
     quantizer, own, result = spec.quantizer(side), spec.axes(side), spec.axes(RESULT)
-    apart = len(own) if quantizer.group == "row" else sum(level[side] for level in spec.mapped)
-    shared = tuple(i for i in range(ndim) if i >= apart or own[i] not in result)
-    summed = [name for name in own if name in spec.axes(1 - side) and name not in result]
+    separate = len(own) if quantizer.group == "row" else sum(level[side] for level in spec.mapped)
+    shared = tuple(i for i in range(ndim) if i >= separate or own[i] not in result)
+    contracted = [name for name in own if name in spec.axes(1 - side) and name not in result]
     free = [name for name in own if name not in spec.axes(1 - side) and name in result]
-    names = sorted(summed)[-1:] + sorted(free)[-1:] * quantizer.is_square
+    names = sorted(contracted)[-1:] + sorted(free)[-1:] * quantizer.is_square
     return _Layout(shared, tuple(map(own.index, names)) if quantizer.block_scale else ())
 
 
@@ -102,7 +103,7 @@ def _fingerprint(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32).sum(dtype=jnp.uint32)
 
 
-# As jitted calls, two roundings of one value are seen to be the same, and it is kept once.
+# It is jitted so that two roundings of one value are equal equations, whose result is saved once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _encode(
     quantizer: Quantizer, layout: _Layout, is_bounded: bool, x: jax.Array, *seeds: jax.Array
@@ -110,24 +111,26 @@ def _encode(
     if quantizer.is_rotated and layout.blocked:
         x = blocks.rotate(x, layout.blocked[0])
     fixed, block_scales, key = lax.stop_gradient(x), None, None
-    # Sixteen bits have range to spare, so a bound serves, and saves a pass to find the maximum.
+    # A 16-bit format has range to spare, so the known bound of 1 can stand in for the maximum.
     use_bound = is_bounded and quantizer.bytes == 2
     scale = quantizer.scale(jnp.ones_like(x) if use_bound else fixed, layout.shared)
     if quantizer.block_scale:
         block_scales = quantizer.block_scales(fixed, scale, layout.blocked)
     if quantizer.is_stochastic:
         # Seeded by the data, the noise is new at each step and the same when a step is repeated.
-        prints = map(_fingerprint, (fixed, *map(lax.stop_gradient, seeds)))
-        key = functools.reduce(jax.random.fold_in, prints, jax.random.key(0, impl="threefry2x32"))
+        fingerprints = map(_fingerprint, (fixed, *map(lax.stop_gradient, seeds)))
+        key = functools.reduce(
+            jax.random.fold_in, fingerprints, jax.random.key(0, impl="threefry2x32")
+        )
     return Operand(_elements(quantizer, x, scale, block_scales, key), scale, block_scales)
 
 
-def _fits(quantizer: Quantizer, layout: _Layout, operand: Operand) -> bool:
+def _is_quantized_for(quantizer: Quantizer, layout: _Layout, operand: Operand) -> bool:
     values, scale, block_scales = operand
     if scale is None or values.dtype != quantizer.element:
         return False
     dtype = quantizer.block_scale
-    wanted = dtype and blocks.shape_of(values.shape, layout.blocked, dtype)
+    wanted = dtype and blocks.scale_shape(values.shape, layout.blocked, dtype)
     found = None if block_scales is None else block_scales.shape
     return found == wanted and all(scale.shape[i] == 1 for i in layout.shared)
 
@@ -142,7 +145,7 @@ def quantize(spec: Spec, side: int, operand: Operand, other: Operand | None = No
     if (
         quantizer.group
         and was_rotated == quantizer.is_rotated
-        and _fits(quantizer, layout, operand)
+        and _is_quantized_for(quantizer, layout, operand)
     ):
         return operand
     if operand.scale is not None:
@@ -162,13 +165,14 @@ def quantize(spec: Spec, side: int, operand: Operand, other: Operand | None = No
 
 
 def to_save(spec: Spec, side: int, operand: Operand) -> tuple[Operand, bool]:
-    """An operand as the backward product `spec` will need it, and whether that is rotated."""
+    """The residual to save of an operand of the backward product `spec`, and if it is rotated."""
     quantizer, shape = spec.quantizer(side), operand.values.shape
     layout = _layout(spec, side, len(shape))
-    # With nothing to sum over, each element would have a scale. Rotation pads an odd length.
+    # It is saved as it is if rounding would add to it: a scale for each element, when nothing is
+    # contracted, or the padding of a rotation.
     is_single = not (layout.blocked if quantizer.block_scale else layout.shared)
     if (is_single and quantizer.group in ("row", "block")) or (
-        quantizer.is_rotated and shape[layout.blocked[0]] % blocks.ROTATED
+        quantizer.is_rotated and shape[layout.blocked[0]] % blocks.HADAMARD_SIZE
     ):
         return operand, spec.rotated[side]
     return quantize(spec, side, operand), quantizer.is_rotated

@@ -1,9 +1,9 @@
-"""Giving each straight run of equations a derivative that saves little.
+"""Rematerialization: giving each straight run of equations a derivative with few residuals.
 
-A segment ends at anything that must not run twice or that has a backward pass of its own: effects,
-control flow, checkpoints and `custom_vjp`. Its derivative is JAX's own, split into the forward
-equations and the linear ones. `storage.py` picks the values to save, and the backward pass computes
-the others again. The forward equations are the same whatever is saved.
+Such a run is a segment. It ends at anything that must not run twice or that has a backward pass of
+its own: effects, control flow, checkpoints and `custom_vjp`. Its derivative is JAX's own, split
+into the forward equations and the linear ones. `residuals.py` picks the values to save, and the
+backward pass computes the others again. The forward equations are the same whatever is saved.
 """
 
 import dataclasses
@@ -14,15 +14,22 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jmp_scale._autocast import masks, picks, storage
+from jmp_scale._autocast import masks, picks, residuals
 from jmp_scale._autocast.settings import Settings
-from jmp_scale._jaxpr import primitives as p, walk
+from jmp_scale._jaxpr import derivatives, primitives as p, walk
+from jmp_scale._jaxpr.derivatives import ByPosition
 from jmp_scale._jaxpr.inline import inline, is_plain_jit
-from jmp_scale._jaxpr.patterns import Makers
-from jmp_scale._jaxpr.replay import Env, bind, checkpointed, free_variables, needed_for
-from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, is_var, opened
+from jmp_scale._jaxpr.patterns import Producers
+from jmp_scale._jaxpr.replay import (
+    Env,
+    bind,
+    checkpointed,
+    free_variables,
+    needed_for,
+    split_dependent,
+)
+from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, Var, is_var, opened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +75,19 @@ def run(
     apply: Callable[[Eqn, list[Value]], list[Value]],
     weights: frozenset[Var],
     settings: Settings,
-    in_scan: bool,
+    prevents_cse: bool,
 ) -> None:
-    """Computes a segment's outputs in `env`, with `apply` for each equation."""
+    """Computes a segment's outputs in `env`.
+
+    Args:
+      segment: The equations.
+      env: It holds their inputs.
+      apply: Runs one equation.
+      weights: The variables that stay in memory whatever is saved.
+      settings: The arguments of `autocast`.
+      prevents_cse: Whether something around the segment keeps XLA from merging recomputed work
+        with the forward pass's, so that no barrier is needed.
+    """
 
     def primal(*args: Value) -> list[Value]:
         inner = Env(zip(segment.inputs, args, strict=True))
@@ -78,19 +95,15 @@ def run(
         return inner.read(segment.outputs)
 
     def rule(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-        inexact = [jnp.issubdtype(walk.aval_of(v).dtype, jnp.inexact) for v in segment.outputs]
+        live = derivatives.nonzero(tangents)
+        dtypes = (walk.aval_of(v).dtype for v in segment.outputs)
+        inexact = [i for i, dtype in enumerate(dtypes) if jnp.issubdtype(dtype, jnp.inexact)]
         jaxpr = _linearized(primal, args, live, inexact)
         resident = {opened(jaxpr).invars[i] for i, v in enumerate(segment.inputs) if v in weights}
-        results, found = _evaluate(
-            jaxpr, args, [*live.values()], sum(inexact), resident, settings, in_scan
+        results, found = _run_linearized(
+            jaxpr, args, live, inexact, resident, settings, prevents_cse
         )
-        remaining = iter(found)
-        found = [next(remaining) if has_one else None for has_one in inexact]
-        pairs = zip(results, found, strict=True)
-        return results, [
-            zero_from_primal(x, symbolic_zeros=True) if t is None else t for x, t in pairs
-        ]
+        return results, derivatives.with_zeros(results, found)
 
     call = jax.custom_jvp(primal)
     call.defjvp(rule, symbolic_zeros=True)
@@ -101,75 +114,65 @@ def run(
 def _linearized(
     fun: Callable[..., list[Value]],
     args: Sequence[Value],
-    tangents: dict[int, Value],
-    inexact: Sequence[bool],
+    tangents: ByPosition,
+    inexact: Sequence[int],
 ) -> Jaxpr:
-    """Maps the arguments and `tangents` to the results and the tangents of the `inexact` ones."""
+    """A jaxpr from `args` and `tangents` to the results and the tangents of those at `inexact`."""
 
-    def both(args: Sequence[Value], tangents: dict[int, Value]) -> tuple[list[Value], list[Value]]:
-        def of_some(some: dict[int, Value]) -> tuple[list[Value], list[Value]]:
-            results = fun(*(some.get(i, x) for i, x in enumerate(args)))
-            return list(itertools.compress(results, inexact)), results
+    def with_aux(*args: Value) -> tuple[list[Value], list[Value]]:
+        results = fun(*args)
+        return [results[i] for i in inexact], results
 
-        _, linear, results = jax.linearize(of_some, {i: args[i] for i in tangents}, has_aux=True)
+    def both(args: Sequence[Value], tangents: ByPosition) -> tuple[list[Value], list[Value]]:
+        restricted, primals = derivatives.restrict(with_aux, args, tangents)
+        _, linear, results = jax.linearize(restricted, primals, has_aux=True)
         return results, linear(tangents)
 
     return jax.make_jaxpr(both)(args, tangents)
 
 
-def _separate(eqns: Sequence[Eqn], tangents: set[Atom]) -> tuple[list[Eqn], list[Eqn]]:
-    """The forward equations and the linear ones. The latter's results are added to `tangents`."""
-    forward, linear = [], []
-    for eqn in eqns:
-        if tangents.isdisjoint(filter(is_var, eqn.invars)):
-            forward.append(eqn)
-        else:
-            linear.append(eqn)
-            tangents.update(eqn.outvars)
-    return forward, linear
-
-
-def _run_linear(makers: Makers, eqn: Eqn, args: list[Value]) -> list[Value]:
-    pick = picks.find(eqn, makers)
+def _apply_linear(producers: Producers, eqn: Eqn, args: list[Value]) -> list[Value]:
+    pick = picks.find(eqn, producers)
     return [pick(*args).reshape(walk.aval_of(eqn.outvars[0]).shape)] if pick else bind(eqn, args)
 
 
-def _evaluate(
+def _run_linearized(
     jaxpr: Jaxpr,
     args: Sequence[Value],
-    tangents: Sequence[Value],
-    count: int,
+    tangents: ByPosition,
+    inexact: Sequence[int],
     resident: set[Var],
     settings: Settings,
-    in_scan: bool,
-) -> tuple[list[Value], list[Value | None]]:
-    """Runs a `_linearized` jaxpr. Of its last `count` outputs, those that are zero become None."""
-    inner, env = opened(jaxpr), Env.of(jaxpr, [*args, *tangents])
-    eqns, renamed = inline(inner.eqns, storage.is_shareable)
-    outputs = renamed(inner.outvars)
-    results, derivatives = outputs[: len(outputs) - count], outputs[len(outputs) - count :]
-    inputs = inner.invars[len(args) :]
-    dependent: set[Atom] = set(inputs)
-    forward, linear = _separate(needed_for(eqns, outputs), dependent)
-    nonzero = [v for v in derivatives if is_var(v) and v in dependent]
-    needed = [v for v in free_variables(linear) if v not in dependent]
-    saved = storage.choose(forward, needed, resident, settings)
-    again = needed_for(forward, needed, known=saved)
-    env.run(needed_for(forward, [*results, *saved]))
+    prevents_cse: bool,
+) -> tuple[list[Value], ByPosition]:
+    """Runs a `_linearized` jaxpr. Returns the results, and their tangents that are not zero."""
+    inner, env = opened(jaxpr), Env.of(jaxpr, [*args, *tangents.values()])
+    eqns, renamed = inline(inner.eqns, residuals.is_shareable)
+    outputs, tangents_in = renamed(inner.outvars), inner.invars[len(args) :]
+    results = outputs[: len(outputs) - len(inexact)]
+    forward, linear = split_dependent(needed_for(eqns, outputs), tangents_in)
+    linear_vars = {*tangents_in, *(v for eqn in linear for v in eqn.outvars)}
+    pairs = zip(inexact, outputs[len(results) :], strict=True)
+    tangents_out = {i: v for i, v in pairs if is_var(v) and v in linear_vars}
 
+    needed = [v for v in free_variables(linear) if v not in linear_vars]
+    saved = residuals.choose(forward, needed, resident, settings)
+    recomputed = needed_for(forward, needed, known=saved)
+    env.run(needed_for(forward, [*results, *saved]))
     packed = {v: axis for v in saved if (axis := masks.packed_axis(v)) is not None}
     stored = [masks.pack(env[v], packed[v]) if v in packed else env[v] for v in saved]
 
     def backward(*values: Value) -> list[Value]:
-        late = Env(zip([*saved, *inputs], values, strict=True))
+        env = Env(zip([*saved, *tangents_in], values, strict=True))
         # Without a barrier XLA would see the same work twice, and keep the first results. The
         # barrier of `jax.checkpoint` holds the cotangents too, which are then written in float32.
-        for var in () if in_scan else dict.fromkeys([*free_variables(again), *packed]):
-            late[var] = lax.optimization_barrier(late[var]) if walk.size(var) > 1 else late[var]
-        late.update((v, masks.unpack(late[v], axis)) for v, axis in packed.items())
-        late.run(again)
-        late.run(linear, functools.partial(_run_linear, {v: e for e in eqns for v in e.outvars}))
-        return late.read(nonzero)
+        for var in () if prevents_cse else dict.fromkeys([*free_variables(recomputed), *packed]):
+            env[var] = lax.optimization_barrier(env[var]) if walk.size(var) > 1 else env[var]
+        env.update((v, masks.unpack(env[v], axis)) for v, axis in packed.items())
+        env.run(recomputed)
+        env.run(linear, functools.partial(_apply_linear, {v: e for e in eqns for v in e.outvars}))
+        return env.read(tangents_out.values())
 
-    found = dict(zip(nonzero, checkpointed(backward, [*stored, *tangents]), strict=True))
-    return env.read(results), [found.get(v) if is_var(v) else None for v in derivatives]
+    values = checkpointed(backward, [*stored, *tangents.values()])
+    found = dict(zip(tangents_out.values(), values, strict=True))
+    return env.read(results), {i: found[v] for i, v in tangents_out.items()}

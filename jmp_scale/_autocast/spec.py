@@ -30,11 +30,11 @@ class Spec:
       op: The same product in float32.
       recipe: How all three products are computed.
       roles: Which of the matmul's tensors these are.
-      bounded: Which of them are known to be at most 1 in size.
+      bounded: Which of them are known to be at most 1 in magnitude.
       saves_narrow: Whether the derivative keeps rounded operands, or the operands themselves.
-      names: A number for each of their axes. Two have the same where they run along each other.
+      names: A number for each of their axes, like the letters of an einsum.
       rotated: Which of them were saved after a Hadamard rotation.
-      mapped: For each enclosing vmap, outermost first: which of the three have its axis in front.
+      mapped: For each enclosing vmap, outermost first: which of the three it maps, along axis 0.
     """
 
     op: bilinear.Bilinear

@@ -22,7 +22,10 @@ def _paired(atoms: Iterable[Atom], values: Iterable[T]) -> list[tuple[Var, T]]:
 
 
 def destinations_in(jaxpr: Jaxpr, given: Origins) -> dict[Var, Origin]:
-    """The leaf whose gradient each variable is a term of, from those of the results."""
+    """For each variable that is a term of an argument's gradient, that argument.
+
+    `given` says the same of the jaxpr's results.
+    """
     found: dict[Var, Origin] = {}
 
     def note(atoms: Sequence[Atom], leaves: Origins) -> None:
@@ -45,18 +48,16 @@ def _kinds_in(jaxpr: Jaxpr) -> frozenset[str]:
     return frozenset(map(walk.kind, jaxpr.eqns)).union(*inside)
 
 
-def choices_in(
-    jaxpr: Jaxpr, given: Sequence[int], kinds: frozenset[str] = p.CHOICES
-) -> dict[Var, int]:
-    """How near each variable is to a top-k, sort or argmax that it decides with no matmul between.
+def nearness(jaxpr: Jaxpr, given: Sequence[int], kinds: frozenset[str]) -> dict[Var, int]:
+    """How directly each variable feeds a primitive among `kinds`, with no matmul in between.
 
-    The number falls with each sum on the way, and 0 stands for no such choice. Other `kinds` of
-    primitive can be looked for in the same way.
+    The number is highest at that primitive's operand and falls by one with each sum on the way
+    there. A variable that is not near one is left out. `given` has the numbers of the results.
     """
     found: dict[Var, int] = {}
 
-    def note(atoms: Sequence[Atom], nearness: Iterable[int]) -> None:
-        for var, count in _paired(atoms, nearness):
+    def note(atoms: Sequence[Atom], counts: Iterable[int]) -> None:
+        for var, count in _paired(atoms, counts):
             if count > found.get(var, 0) and jnp.issubdtype(walk.aval_of(var).dtype, jnp.floating):
                 found[var] = count
 
@@ -70,7 +71,7 @@ def choices_in(
             note(eqn.invars, itertools.repeat(max(results) - is_sum))
         elif name in p.BODY_PARAMS:
             for body in walk.rewritable_bodies(eqn):
-                inner = choices_in(body, () if name in p.LOOPS else results, kinds)
+                inner = nearness(body, () if name in p.LOOPS else results, kinds)
                 note(walk.body_operands(eqn, body), (inner.get(v, 0) for v in opened(body).invars))
     return found
 

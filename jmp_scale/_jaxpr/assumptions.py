@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jmp_scale._jaxpr import primitives as p, walk
 
-# Beyond those that hold bodies.
+# The parameters that we read, apart from those in `BODY_PARAMS`.
 _PARAMS = {
     p.DOT: ("dimension_numbers", "precision", "preferred_element_type", "out_sharding"),
     p.CONVOLUTION: ("dimension_numbers", "precision", "preferred_element_type"),
@@ -27,6 +27,7 @@ _PARAMS = {
 
 
 def _probe(x: jax.Array) -> object:
+    """A function that uses every primitive in `_PARAMS`."""
     with jax.named_scope("outer"), jax.named_scope("inner"):
         product = jax.vmap(lambda row: lax.dot_general(row, x, (((0,), (0,)), ((), ()))))(x)
     image, with_jvp, with_vjp = x[None], jax.custom_jvp(lax.sin), jax.custom_vjp(lax.sin)

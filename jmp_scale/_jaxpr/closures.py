@@ -1,8 +1,9 @@
-"""Keeping custom derivative rules that close over traced values.
+"""Supporting custom derivative rules that close over traced values.
 
-JAX runs a rule only when it differentiates, and by then the trace that made the jaxpr has ended,
-along with its values. No public API brings them back. So such a function gets one rule of its own,
-which traces it again and differentiates it while those values are alive.
+JAX runs a rule only when it differentiates. By then the trace that made the jaxpr has ended, the
+values that the rule closes over are gone, and no public API brings them back. So a function that
+calls such a rule is wrapped whole in a rule of ours, which traces the function again and
+differentiates it while those values are alive.
 """
 
 import dataclasses
@@ -21,13 +22,13 @@ from jax.tree_util import Partial
 
 from jmp_scale._common.trees import PyTree
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.patterns import makers_in
+from jmp_scale._jaxpr.derivatives import ByPosition, nonzero, restrict
+from jmp_scale._jaxpr.patterns import producers_in
 from jmp_scale._jaxpr.replay import Env, bind, free_variables
 from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, opened
 
 Flat = Callable[..., list[Value]]
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -35,25 +36,26 @@ def _is_users_rule(eqn: Eqn) -> bool:
     file = walk.bodies(eqn)[0].debug_info.func_filename or ""
     rule = eqn.params.get("jvp_jaxpr_fun")
     files = [file, rule.debug_info.func_filename or ""] if rule else [""]
-    return not file.startswith(_OURS) and not all(name.startswith(_JAX) for name in files)
+    return not file.startswith(_OURS) and not all(
+        name.startswith(walk.JAX_FOLDER) for name in files
+    )
 
 
 class _Capture(NamedTuple):
     """A traced value that a rule closes over."""
 
-    line: str
-    var: Var | None  # What holds it in its own jaxpr. None if it is a scalar, or JAX refuses it.
+    line: str  # Where the rule's function is called.
+    var: Var | None  # Its variable, or None if it is a literal or its trace has already ended.
 
 
 def _captures_of(eqn: Eqn) -> list[_Capture]:
     """Traces the equation's rule, to see what it reads besides its arguments."""
-    avals, held = [v.aval for v in eqn.invars], walk.params(eqn)["num_consts"]
+    avals, num_consts = [v.aval for v in eqn.invars], walk.params(eqn)["num_consts"]
     is_inexact = lambda a: isinstance(a, walk.Aval) and jnp.issubdtype(a.dtype, jnp.inexact)
-    live = [i for i, aval in enumerate(avals) if i >= held and is_inexact(aval)]
+    live = [i for i, aval in enumerate(avals) if i >= num_consts and is_inexact(aval)]
 
     def both_passes(*args: Value) -> PyTree:
-        of_some = lambda some: bind(eqn, [some.get(i, x) for i, x in enumerate(args)])
-        results, pull_back = jax.vjp(of_some, {i: args[i] for i in live})
+        results, pull_back = jax.vjp(*restrict(lambda *values: bind(eqn, values), args, live))
         return results, pull_back([zeros(jax.typeof(x).to_tangent_aval()) for x in results])
 
     line = lambda: source_info_util.summarize(eqn.source_info)
@@ -62,7 +64,7 @@ def _captures_of(eqn: Eqn) -> list[_Capture]:
             consts = jax.make_jaxpr(both_passes)(*avals).consts
     except jax.errors.UnexpectedTracerError:
         return [_Capture(line(), None)]
-    except Exception:  # Any other fault is for JAX to report, if the rule is ever run.
+    except Exception:  # Any other error is for JAX to report, if the rule is ever run.
         return []
     atoms = (getattr(x, "val", None) for x in consts if isinstance(x, jax.core.Tracer))
     return [_Capture(line(), v if walk.is_var(v) else None) for v in atoms if isinstance(v, Atom)]
@@ -72,7 +74,7 @@ def _captures_in(jaxpr: Jaxpr, is_top: bool = False) -> list[_Capture]:
     found = []
     for eqn in jaxpr.eqns:
         # JAX remembers only the last layout of a rule's residuals. With symbolic zeros that
-        # depends on what is differentiated, so a trial could spoil a body that JAX has cached.
+        # depends on what is differentiated, so tracing the rule could spoil a cached body.
         varies = walk.kind(eqn) == p.CUSTOM_VJP and walk.params(eqn)["symbolic_zeros"]
         if walk.kind(eqn) not in p.CUSTOM_RULES:
             found += [x for body in walk.bodies(eqn) for x in _captures_in_body(body)]
@@ -90,42 +92,42 @@ class _Retraced:
 
     fun: Flat
     jaxpr: Jaxpr
-    fault: str
+    problem: str
 
     def primal(self, *args: Value) -> list[Value]:
         count = len(self.jaxpr.consts)
         return jax.core.eval_jaxpr(opened(self.jaxpr), args[:count], *args[count:])
 
-    def _of_some(self, args: Sequence[Value], live: Collection[int]) -> Flat:
+    def _restricted(self, args: Sequence[Value], live: Collection[int]) -> tuple[Flat, ByPosition]:
         count = len(self.jaxpr.consts)
         if any(i < count for i in live):
             raise TypeError(
-                f"{self.fault}, and the function around it closes over a value that is "
+                f"{self.problem}, and the function around it closes over a value that is "
                 "differentiated. Pass either value as an argument."
             )
         warnings.warn(
-            f"{self.fault}, so the whole function is differentiated first, and `recompute` saves "
+            f"{self.problem}, so the whole function is differentiated first, and `recompute` saves "
             "no memory. Pass that value to the rule's function as an argument.",
             stacklevel=2,
         )
-        return lambda some: self.fun(*[some.get(i, x) for i, x in enumerate(args)][count:])
+        return restrict(lambda *values: self.fun(*values[count:]), args, live)
 
-    def _start(self, derivative: Jaxpr, args: Sequence[Value]) -> Env:
-        """The first values of a new trace, which reads the function's constants from `args`."""
+    def _initial_env(self, derivative: Jaxpr, args: Sequence[Value]) -> Env:
+        """The inputs of a traced derivative, with the function's constants taken from `args`."""
         inner, given = opened(derivative), dict(zip(map(id, self.jaxpr.consts), args, strict=False))
         consts = [given.get(id(x), x) for x in derivative.consts]
         return Env(zip([*inner.constvars, *inner.invars], [*consts, *args], strict=False))
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value]) -> PyTree:
-        live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        live = nonzero(tangents)
 
-        def push(args: Sequence[Value], live: dict[int, Value]) -> PyTree:
+        def push(args: Sequence[Value], live: ByPosition) -> PyTree:
             # `jax.jvp` would leave the closed-over values inside the body of a scan.
-            results, linear = jax.linearize(self._of_some(args, live), {i: args[i] for i in live})
+            results, linear = jax.linearize(*self._restricted(args, live))
             return results, linear(live)
 
         derivative, shapes = jax.make_jaxpr(push, return_shape=True)(args, live)
-        env = self._start(derivative, [*args, *live.values()])
+        env = self._initial_env(derivative, [*args, *live.values()])
         env.run(derivative.eqns)
         return jax.tree.unflatten(jax.tree.structure(shapes), env.read(opened(derivative).outvars))
 
@@ -134,34 +136,35 @@ class _Retraced:
 
         # A backward rule can close over values too, so both passes are in one trace.
         def both_passes(args: Sequence[Value], cotangents: list[Value]) -> PyTree:
-            results, pull_back = jax.vjp(self._of_some(args, live), {i: args[i] for i in live})
+            results, pull_back = jax.vjp(*self._restricted(args, live))
             return results, pull_back(cotangents)
 
         types = [aval.to_tangent_aval() for aval in self.jaxpr.out_avals]
         derivative = jax.make_jaxpr(both_passes)(args, types)
-        inner, env = opened(derivative), self._start(derivative, args)
+        inner, env = opened(derivative), self._initial_env(derivative, args)
         seeds, grads = inner.invars[len(args) :], inner.outvars[len(types) :]
-        is_early = lambda eqn: set(seeds).isdisjoint(filter(walk.is_var, eqn.invars))
-        early = list(itertools.takewhile(is_early, inner.eqns))
-        late = inner.eqns[len(early) :]
-        saved = [v for v in free_variables(late, grads) if v not in seeds]
-        env.run(early)
+        # The backward pass starts at the first equation that reads a cotangent.
+        is_forward = lambda eqn: set(seeds).isdisjoint(filter(walk.is_var, eqn.invars))
+        forward_eqns = list(itertools.takewhile(is_forward, inner.eqns))
+        backward_eqns = inner.eqns[len(forward_eqns) :]
+        saved = [v for v in free_variables(backward_eqns, grads) if v not in seeds]
+        env.run(forward_eqns)
+        count = len(args)
 
         def backward(residuals: list[Value], cotangents: list[Value]) -> PyTree:
             dense = [zeros(c.aval) if isinstance(c, SymbolicZero) else c for c in cotangents]
             env = Env(zip([*saved, *seeds], [*residuals, *dense], strict=True))
-            env.run(late)
+            env.run(backward_eqns)
             return tuple(map(dict(zip(live, env.read(grads), strict=True)).get, range(count)))
 
-        count = len(args)
         return env.read(inner.outvars[: len(types)]), Partial(backward, env.read(saved))
 
 
 def with_live_rules(jaxpr: Jaxpr, fun: Flat) -> Jaxpr:
-    """`jaxpr`, which was traced from `fun`, in a form whose custom rules can all be run."""
+    """Returns `jaxpr`, which was traced from `fun`, wrapped if a rule in it needs that."""
     inner = opened(jaxpr)
-    # The values of an enclosing trace are still alive.
-    is_dead = lambda v: v is None or v in inner.invars or v in makers_in(jaxpr)
+    # Only this jaxpr's own values are dead. Those of an enclosing trace are still alive.
+    is_dead = lambda v: v is None or v in inner.invars or v in producers_in(jaxpr)
     line = next((x.line for x in _captures_in(inner, is_top=True) if is_dead(x.var)), None)
     if line is None:
         return jaxpr

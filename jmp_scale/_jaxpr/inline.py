@@ -1,37 +1,34 @@
-"""Flattening a jaxpr's jitted calls, so that the equations inside can be told apart."""
+"""Inlining a jaxpr's jitted calls, so that each equation inside can be handled by itself."""
 
-import os
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax.extend import core
 
 from jmp_scale._jaxpr import primitives as p
-from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, consts_of, is_var, opened
-
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, consts_of, is_from_jax, is_var, opened
 
 
 def is_plain_jit(eqn: Eqn) -> bool:
-    """Whether this is a jitted call that asks for nothing but speed."""
+    """Whether this is a jitted call with no constants or shardings, which can be inlined."""
     if eqn.primitive.name != p.JIT or consts_of(eqn.params["jaxpr"]):
         return False
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
 
 
-def is_from_jax(body: Jaxpr) -> bool:
-    return (body.debug_info.func_filename or _JAX_FOLDER).startswith(_JAX_FOLDER)
-
-
 def _signature(eqn: Eqn, inputs: Sequence[Atom]) -> Hashable:
-    """Equal for two equations that compute the same."""
+    """A key that is equal for two equations that compute the same value."""
     atoms = (v if is_var(v) else (v.aval, repr(v.val)) for v in inputs)  # type: ignore[union-attr]
     return eqn.primitive, *atoms, *eqn.params.items()
 
 
-def _credited_to(call: Eqn, body: Jaxpr, eqn: Eqn) -> Eqn:
-    """JAX traces its own functions once, so their tracebacks lead to some other caller."""
+def _with_source_of(call: Eqn, body: Jaxpr, eqn: Eqn) -> Eqn:
+    """An equation of `body`, with the scopes of the `call` in front of its own.
+
+    JAX traces each of its own functions only once, so a traceback inside one may lead to some
+    earlier caller. Such an equation gets the call's traceback too.
+    """
     source = (call if is_from_jax(body) else eqn).source_info
     names = call.source_info.name_stack + eqn.source_info.name_stack
     return eqn.replace(source_info=source.replace(name_stack=names))
@@ -58,7 +55,7 @@ def inline(
             body = opened(eqn.params["jaxpr"])
             inner = dict(zip(body.invars, inputs, strict=True))
             for step in body.eqns:
-                add(_credited_to(eqn, body, step), inner)
+                add(_with_source_of(eqn, body, step), inner)
             seen[key] = renamed(inner, body.outvars)
         elif key not in seen:
             seen[key] = outputs = [core.Var(v.aval) for v in eqn.outvars]

@@ -9,50 +9,60 @@ import dataclasses
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax.tree_util import KeyPath, PyTreeDef
 
 from jmp_scale._common import nnx
+from jmp_scale._common.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Modules:
-    """The NNX objects among a call's arguments."""
+    """The NNX objects among a call's arguments.
 
-    nodes: tuple[Any, ...] = ()
+    Attributes:
+      nodes: The objects.
+      positions: Their positions among the leaves of `treedef`.
+      paths: Their paths in `(args, kwargs)`.
+      treedef: The structure of `(args, kwargs)`, in which each object is one leaf.
+      graphdef: NNX's description of the objects without their state.
+    """
+
+    nodes: tuple[object, ...] = ()
     positions: tuple[int, ...] = ()
-    paths: tuple[Any, ...] = ()
-    treedef: Any = None
-    graphdef: Any = None
+    paths: tuple[KeyPath, ...] = ()
+    treedef: PyTreeDef | None = None
+    graphdef: object = None
 
     @classmethod
-    def take_from(cls, tree: Any) -> tuple["Modules", Any]:
-        """Returns the objects, and a plain pytree of everything else and their state."""
+    def take_from(cls, tree: PyTree) -> tuple["Modules", PyTree]:
+        """Returns the objects, and the plain pytree `(everything else, their state)`."""
         if not nnx.holds_node(tree):
             return cls(), (tree, None)
-        treedef: Any
-        leaves, treedef = jax.tree.flatten(tree, is_leaf=nnx.is_node)
-        positions = tuple(i for i, leaf in enumerate(leaves) if nnx.is_node(leaf))
-        nodes = tuple(leaves[i] for i in positions)
+        treedef: Any  # JAX's stubs give it a class that mypy cannot read.
+        pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=nnx.is_node)
+        found = [(leaf, i, path) for i, (path, leaf) in enumerate(pairs) if nnx.is_node(leaf)]
+        nodes, positions, paths = zip(*found, strict=True)
         graphdef, state = nnx.loaded().split(nodes)
-        rest = treedef.unflatten([None if nnx.is_node(leaf) else leaf for leaf in leaves])
-        paths = [path for path, _ in jax.tree.leaves_with_path(tree, is_leaf=nnx.is_node)]
-        return cls(nodes, positions, tuple(paths[i] for i in positions), treedef, graphdef), (
-            rest,
-            state,
-        )
+        rest = treedef.unflatten([None if nnx.is_node(leaf) else leaf for _, leaf in pairs])
+        return cls(nodes, positions, paths, treedef, graphdef), (rest, state)
 
-    def locate(self, path: Sequence[Any]) -> tuple[int | None, Sequence[Any]]:
+    def locate(self, path: KeyPath) -> tuple[int | None, KeyPath]:
         """Turns a path in the plain pytree into an argument's position and a path within it."""
         full = path[1:] if path[0].idx == 0 else (*self.paths[path[1].key], *path[2:])
         return (full[1].idx if full[0].idx == 0 else None), full[2:]
 
-    def put_back(self, plain: Any) -> tuple[Any, tuple[Any, ...], Callable[[], Any]]:
-        """Returns the arguments, the copies in them, and a function that lists their changes."""
+    def put_back(self, plain: PyTree) -> tuple[PyTree, tuple[object, ...], Callable[[], PyTree]]:
+        """Rebuilds the arguments with copies of the objects.
+
+        Returns:
+          The arguments, the copies, and a function that gives the state changed in them since.
+        """
         rest, state = plain
-        if not self.nodes:
+        if self.treedef is None:
             return rest, (), lambda: None
         flax = nnx.loaded()
         copies = flax.merge(self.graphdef, state, copy=True)
@@ -62,18 +72,19 @@ class Modules:
         flat = lambda: dict(flax.to_flat_state(flax.state(copies)))
         before = {path: jax.tree.leaves(value) for path, value in flat().items()}
 
-        def changes() -> Any:
+        def changes() -> PyTree:
             ids = lambda tree: list(map(id, jax.tree.leaves(tree)))
             changed = {p: v for p, v in flat().items() if ids(v) != ids(before.get(p))}
             return flax.from_flat_state(changed)
 
         return self.treedef.unflatten(leaves), copies, changes
 
-    def update(self, changes: Any) -> None:
+    def update(self, changes: PyTree) -> None:
         for i, state in (changes or {}).items():
             nnx.loaded().update(self.nodes[i], state)
 
 
+# The scope of each module by its id, and the ids of the code objects of their `__call__`s.
 _names: contextvars.ContextVar[dict[int, str]] = contextvars.ContextVar("module names")
 _codes: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("module calls")
 
@@ -121,10 +132,10 @@ def _watching_calls() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def module_scopes(copies: tuple[Any, ...], wanted: bool) -> Iterator[None]:
-    """Makes each submodule open a scope named for its attribute.
+def module_scopes(copies: tuple[object, ...], wanted: bool) -> Iterator[None]:
+    """Makes each submodule of `copies` open a scope named for its attribute when it is called.
 
-    It does so if that is wanted here, or by an enclosing trace.
+    It does nothing unless scopes are `wanted` here or by an enclosing trace.
     """
     found = nnx.loaded().iter_graph(copies) if copies and (wanted or _names.get({})) else ()
     called = {path: node for path, node in found if nnx.is_node(node) and callable(node)}

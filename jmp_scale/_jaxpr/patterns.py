@@ -7,7 +7,6 @@ import numpy as np
 from jax.extend import core
 
 from jmp_scale._jaxpr import primitives as p
-from jmp_scale._jaxpr.inline import is_from_jax
 from jmp_scale._jaxpr.walk import (
     Atom,
     Eqn,
@@ -15,43 +14,45 @@ from jmp_scale._jaxpr.walk import (
     Var,
     aval_of,
     bodies,
+    is_from_jax,
     is_var,
     kind,
     opened,
     per_jaxpr,
 )
 
-Makers = Mapping[Var, Eqn]
+Producers = Mapping[Var, Eqn]
 
 
 @per_jaxpr
-def makers_in(jaxpr: Jaxpr) -> Makers:
+def producers_in(jaxpr: Jaxpr) -> Producers:
     """The equation that computes each variable."""
     return {v: eqn for eqn in opened(jaxpr).eqns for v in eqn.outvars}
 
 
-def made_by(makers: Makers, atom: Atom, name: str) -> Eqn | None:
-    eqn = makers.get(atom) if is_var(atom) else None
+def produced_by(producers: Producers, atom: Atom, name: str) -> Eqn | None:
+    """The equation that computes `atom`, if its primitive has this name."""
+    eqn = producers.get(atom) if is_var(atom) else None
     return eqn if eqn is not None and eqn.primitive.name == name else None
 
 
-def is_zero(atom: Atom, makers: Makers) -> bool:
+def is_zero(atom: Atom, producers: Producers) -> bool:
     """Whether `atom` is the constant 0, of any shape."""
-    if spread := made_by(makers, atom, "broadcast_in_dim"):
-        return is_zero(spread.invars[0], makers)
+    if spread := produced_by(producers, atom, "broadcast_in_dim"):
+        return is_zero(spread.invars[0], producers)
     is_number = isinstance(atom, core.Literal) and aval_of(atom).dtype != jax.dtypes.float0
     return is_number and not np.any(atom.val)  # type: ignore[union-attr]
 
 
-def is_softmax(eqn: Eqn, makers: Makers) -> bool:
+def is_softmax(eqn: Eqn, producers: Producers) -> bool:
     """Whether `eqn` gives exponentials divided by their own sum along some axes."""
     if kind(eqn) in (p.JIT, p.CUSTOM_JVP) and len(eqn.outvars) == 1:
-        inner, (result,) = makers_in(bodies(eqn)[0]), bodies(eqn)[0].outvars
+        inner, (result,) = producers_in(bodies(eqn)[0]), bodies(eqn)[0].outvars
         return is_var(result) and result in inner and is_softmax(inner[result], inner)
-    if eqn.primitive.name != "div" or not made_by(makers, eqn.invars[0], "exp"):
+    if eqn.primitive.name != "div" or not produced_by(producers, eqn.invars[0], "exp"):
         return False
-    spread = made_by(makers, eqn.invars[1], "broadcast_in_dim")
-    total = spread and made_by(makers, spread.invars[0], "reduce_sum")
+    spread = produced_by(producers, eqn.invars[1], "broadcast_in_dim")
+    total = spread and produced_by(producers, spread.invars[0], "reduce_sum")
     if not spread or not total or total.invars[0] is not eqn.invars[0]:
         return False
     kept = (i for i in range(len(spread.params["shape"])) if i not in total.params["axes"])
@@ -59,25 +60,23 @@ def is_softmax(eqn: Eqn, makers: Makers) -> bool:
 
 
 def is_logsumexp(eqn: Eqn) -> bool:
-    """Whether this is JAX's own, with no weights or mask, in a release that gives it a rule."""
+    """Whether this is JAX's `logsumexp` with no weights or mask. Only newer JAX gives it a rule."""
     if kind(eqn) != p.CUSTOM_JVP or len(eqn.invars) != 1:
         return False
     return is_from_jax(body := bodies(eqn)[0]) and body.debug_info.func_name == p.LOGSUMEXP
 
 
-def counted_axis(atom: Atom, makers: Makers) -> int | None:
-    """The axis along which an array of indices counts 0, 1, 2 and so on, if that is all."""
-    eqn = makers.get(atom) if is_var(atom) else None
-    name = eqn and eqn.primitive.name
-    if eqn is None or name == "iota":
-        return eqn.params["dimension"] if eqn else None
+def counted_axis(atom: Atom, producers: Producers) -> int | None:
+    """If `atom` is a broadcast `arange`, the axis along which it counts."""
+    if not is_var(atom) or (eqn := producers.get(atom)) is None:
+        return None
+    if (name := eqn.primitive.name) == "iota":
+        return eqn.params["dimension"]
     if name == "select_n":  # Indexing adds the length to negative indices.
-        test = made_by(makers, eqn.invars[0], "lt")
-        is_sign = (
-            test and test.invars[0] is eqn.invars[1] and getattr(test.invars[1], "val", 1) == 0
-        )
-        return counted_axis(eqn.invars[1], makers) if is_sign else None
-    if name != "broadcast_in_dim" or (axis := counted_axis(eqn.invars[0], makers)) is None:
+        test = produced_by(producers, eqn.invars[0], "lt")
+        if test and test.invars[0] is eqn.invars[1] and getattr(test.invars[1], "val", 1) == 0:
+            return counted_axis(eqn.invars[1], producers)
+    if name != "broadcast_in_dim" or (axis := counted_axis(eqn.invars[0], producers)) is None:
         return None
     placed = int(eqn.params["broadcast_dimensions"][axis])
     return placed if aval_of(eqn.invars[0]).shape[axis] == eqn.params["shape"][placed] else None

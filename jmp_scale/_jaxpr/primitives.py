@@ -3,6 +3,8 @@
 `assumptions.py` checks them against the installed JAX.
 """
 
+from jax.extend import core
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -14,10 +16,11 @@ MATMULS = frozenset({DOT, CONVOLUTION, RAGGED_DOT})
 GATHER = "gather"
 
 JIT, SCAN, WHILE, COND, REMAT, SHARD_MAP = "jit", "scan", "while", "cond", "remat2", "shard_map"
+CLOSED_CALL = core.primitives.closed_call_p.name  # Newer JAX calls it "eval_jaxpr".
 CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
 CUSTOM_RULES = frozenset({CUSTOM_JVP, CUSTOM_VJP})
-# Their one body runs once, on their operands.
-CALLS = CUSTOM_RULES | {JIT, "closed_call", REMAT, SHARD_MAP}
+# Each of these has one body, which runs once on the equation's operands.
+CALLS = CUSTOM_RULES | {JIT, CLOSED_CALL, REMAT, SHARD_MAP}
 LOOPS = frozenset({SCAN, WHILE})
 CHECKPOINT_NAME = "name"
 HIGH_LEVEL = "call_hi_primitive"
@@ -26,7 +29,7 @@ PALLAS, CUDNN_ATTENTION = "pallas_call", "dot_product_attention_fwd_wrapper"
 # The primitives whose bodies can be rewritten, with the parameters that hold those bodies.
 BODY_PARAMS = {
     JIT: ("jaxpr",),
-    "closed_call": ("call_jaxpr",),
+    CLOSED_CALL: ("call_jaxpr",),
     SCAN: ("jaxpr",),
     WHILE: ("cond_jaxpr", "body_jaxpr"),
     COND: ("branches",),
@@ -36,11 +39,11 @@ BODY_PARAMS = {
     CUSTOM_VJP: ("call_jaxpr",),
 }
 
-# A primitive that is missing from the sets below is only handled with more caution.
+# The sets below need not be complete. A primitive that they lack is handled more cautiously.
 
-# They read a part of their first operand.
+# These read a part of their first operand.
 SLICES = _names("slice dynamic_slice split unstack")
-# Their results hold the values of their first operand, and nothing else.
+# These only move or cast the values of their first operand.
 MOVES = SLICES | _names(
     """transpose reshape squeeze broadcast_in_dim rev tile convert_element_type copy name
     stop_gradient pvary reshard sharding_constraint"""
@@ -64,6 +67,7 @@ ELEMENTWISE = (
 )
 # A compiler fuses these into the kernel that reads them.
 FUSIBLE = MOVES | ELEMENTWISE | _names("concatenate stack pad gather iota bitcast_convert_type")
-# JAX's functions whose derivative rules only say that subtracting the maximum changes nothing.
+# These functions of JAX's have a derivative rule only to say that subtracting the maximum changes
+# nothing, so their bodies can be differentiated in the rule's place.
 LOGSUMEXP = "_logsumexp_impl"
 SHIFTED_SUMS = frozenset({"_softmax", LOGSUMEXP})

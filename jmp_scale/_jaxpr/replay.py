@@ -30,7 +30,8 @@ def as_if(eqn: Eqn) -> Iterator[None]:
 def bind(eqn: Eqn, args: Sequence[Value], **changes: object) -> list[Value]:
     """Applies an equation's primitive to `args`, with some parameters changed."""
     primitive, params = eqn.primitive, {**eqn.params, **changes}
-    # Only the classic checkpoint lets a policy see our matmul, and it knows only the classic name.
+    # Under `jax_remat3` a checkpoint's policy cannot see our matmul, so the classic primitive is
+    # used. Its policies know only the classic form of `checkpoint_name`.
     if walk.kind(eqn) == p.REMAT and changes:
         primitive, params = core.primitives.remat_p, {**walk.params(eqn), **changes}
     elif walk.kind(eqn) == p.CHECKPOINT_NAME:
@@ -62,7 +63,7 @@ class Env(dict[Var, Value]):
 
 
 def free_variables(eqns: Sequence[Eqn], results: Iterable[Atom] = ()) -> list[Var]:
-    """What the equations read, or return, without computing it."""
+    """The variables that the equations read, or that are among `results`, and none computes."""
     made = {v for eqn in eqns for v in eqn.outvars}
     read = (*(v for eqn in eqns for v in eqn.invars), *results)
     return list(dict.fromkeys(v for v in read if is_var(v) and v not in made))
@@ -81,6 +82,18 @@ def needed_for(
     return found[::-1]
 
 
+def split_dependent(eqns: Iterable[Eqn], variables: Iterable[Atom]) -> tuple[list[Eqn], list[Eqn]]:
+    """The equations that do not depend on `variables`, and those that do, each in order."""
+    reached, independent, dependent = set(variables), [], []
+    for eqn in eqns:
+        if reached.isdisjoint(filter(is_var, eqn.invars)):
+            independent.append(eqn)
+        else:
+            dependent.append(eqn)
+            reached.update(eqn.outvars)
+    return independent, dependent
+
+
 def shard_map_like(
     eqn: Eqn, body: Callable[..., Sequence[Value]], args: Sequence[Value]
 ) -> list[Value]:
@@ -97,9 +110,9 @@ def shard_map_like(
 
 
 def checkpointed(fun: Callable[..., Sequence[Value]], args: Sequence[Value]) -> list[Value]:
-    """Calls `fun` so that all of it is left to the backward pass, with no optimization barrier.
+    """Calls `fun` so that the backward pass recomputes all of it, with no optimization barrier.
 
-    `jax.checkpoint` would do, but under `jax_remat3` it cannot be used in a derivative rule.
+    This is `jax.checkpoint`, which under `jax_remat3` cannot be called in a derivative rule.
     """
     closed = jax.make_jaxpr(fun)(*args)
     inner = opened(closed)

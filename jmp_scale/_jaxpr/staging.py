@@ -2,21 +2,20 @@
 
 import dataclasses
 import inspect
-import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath, PyTreeDef
 
 from jmp_scale._common import nnx
-from jmp_scale._common.trees import path_name
+from jmp_scale._common.trees import PyTree, path_name
 from jmp_scale._jaxpr.closures import with_live_rules
 from jmp_scale._jaxpr.nnx_modules import Modules, module_scopes
-from jmp_scale._jaxpr.walk import Jaxpr
+from jmp_scale._jaxpr.walk import Jaxpr, Value
 
 
-def _is_traceable(leaf: Any) -> bool:
+def _is_traceable(leaf: object) -> bool:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return True
     if isinstance(leaf, np.ndarray):
@@ -28,18 +27,18 @@ def _is_traceable(leaf: Any) -> bool:
 class _Split:
     """A pytree without its arrays."""
 
-    treedef: Any
-    rest: list[Any]
+    treedef: PyTreeDef
+    rest: list[object]
     positions: list[int]
 
     @classmethod
-    def of(cls, tree: Any) -> tuple["_Split", list[Any]]:
+    def of(cls, tree: PyTree) -> tuple["_Split", list[Value]]:
         leaves, treedef = jax.tree.flatten(tree)
         positions = [i for i, leaf in enumerate(leaves) if _is_traceable(leaf)]
         rest = [None if _is_traceable(leaf) else leaf for leaf in leaves]
         return cls(treedef, rest, positions), [leaves[i] for i in positions]
 
-    def fill(self, arrays: Sequence[Any]) -> Any:
+    def fill(self, arrays: Sequence[Value]) -> PyTree:
         leaves = list(self.rest)
         for i, array in zip(self.positions, arrays, strict=True):
             leaves[i] = array
@@ -51,15 +50,18 @@ class Staged:
     """A traced call."""
 
     jaxpr: Jaxpr
-    inputs: list[Any]
+    inputs: list[Value]
     # These two are worked out on demand, as most callers need neither.
     names: Callable[[], list[str]]  # The path of each input within its argument.
     positions: Callable[[], list[int | None]]  # Its argument's position, unless it is a keyword.
-    finish: Callable[[Sequence[Any]], Any]  # Builds the result, and updates NNX objects.
+    finish: Callable[[Sequence[Value]], PyTree]  # Builds the result, and updates NNX objects.
 
 
 def stage(
-    fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], scoped: bool = False
+    fun: Callable[..., PyTree],
+    args: Sequence[PyTree],
+    kwargs: Mapping[str, PyTree],
+    scoped: bool = False,
 ) -> Staged:
     """Traces `fun(*args, **kwargs)` anew, so that nothing it closes over can be stale.
 
@@ -76,16 +78,17 @@ def stage(
         fun, args = lambda module, *a, **k: module(*a, **k), (fun, *args)
     modules, plain = Modules.take_from((tuple(args), dict(kwargs)))
     split, inputs = _Split.of(plain)
-    seen = types.SimpleNamespace()
+    traced_results: list[_Split] = []
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat(*arrays: Value) -> list[Value]:
         (call_args, call_kwargs), copies, changes = modules.put_back(split.fill(arrays))
         with module_scopes(copies, scoped):
             result = fun(*call_args, **call_kwargs)
-        seen.result, outputs = _Split.of((result, changes()))
+        structure, outputs = _Split.of((result, changes()))
+        traced_results.append(structure)
         return outputs
 
-    def located() -> list[tuple[int | None, Any]]:
+    def located() -> list[tuple[int | None, KeyPath]]:
         paths = [path for path, _ in jax.tree.leaves_with_path(plain)]
         return [modules.locate(paths[i]) for i in split.positions]
 
@@ -95,8 +98,8 @@ def stage(
     def positions() -> list[int | None]:
         return [None if i is None else i - (len(args) - given) for i, _ in located()]
 
-    def finish(outputs: Sequence[Any]) -> Any:
-        result, changes = seen.result.fill(outputs)
+    def finish(outputs: Sequence[Value]) -> PyTree:
+        result, changes = traced_results[-1].fill(outputs)
         modules.update(changes)
         return result
 

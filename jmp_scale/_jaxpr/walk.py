@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeGuard, TypeVar
@@ -21,12 +22,14 @@ Atom: TypeAlias = core.Var | core.Literal
 Aval: TypeAlias = jax.core.ShapedArray
 Value: TypeAlias = Any  # Whatever a variable holds: an array, a scalar, a token or a ref.
 
-# A stack holds transformations too. Asking for a scope finds its class, whatever it is called.
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# A name stack holds both scopes and transformations, and the class of a scope is not public.
 _Scope = type(source_info_util.new_name_stack("probe").stack[0])
-_NOMINAL_LENGTH = 1024  # Stands for a symbolic dimension wherever only the cost is at stake.
+_NOMINAL_LENGTH = 1024  # The length that estimates of cost assume for a symbolic dimension.
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr without its constants. In newer JAX, open and closed jaxprs are one class."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -41,6 +44,11 @@ def is_var(atom: Atom) -> TypeGuard[Var]:
 def aval_of(atom: Atom) -> Aval:
     """The type of an atom that is known to be an array."""
     return atom.aval  # type: ignore[return-value]
+
+
+def is_from_jax(body: Jaxpr) -> bool:
+    """Whether a body was traced from one of JAX's own functions."""
+    return (body.debug_info.func_filename or JAX_FOLDER).startswith(JAX_FOLDER)
 
 
 def bodies(eqn: Eqn) -> list[Jaxpr]:
@@ -67,12 +75,12 @@ def body_params(eqn: Eqn, new: Sequence[Jaxpr]) -> dict[str, Jaxpr | tuple[Jaxpr
 
 
 def is_loop_condition(eqn: Eqn, body: Jaxpr) -> bool:
-    """Every other body's results are its equation's results."""
+    """Whether `body` is a while loop's condition, whose result is no result of the equation."""
     return eqn.primitive.name == p.WHILE and body is eqn.params["cond_jaxpr"]
 
 
 def body_operands(eqn: Eqn, body: Jaxpr) -> list[Atom]:
-    """The operand of `eqn` that stands behind each input of one of its bodies."""
+    """For each input of one of the equation's bodies, the operand that is passed to it."""
     operands = list(eqn.invars[len(eqn.invars) - len(opened(body).invars) :])
     if is_loop_condition(eqn, body):
         count = eqn.params["cond_nconsts"]
@@ -109,7 +117,7 @@ def all_eqns(jaxpr: Jaxpr) -> Iterator[Eqn]:
 
 
 def per_jaxpr(compute: Callable[[Jaxpr], T]) -> Callable[[Jaxpr], T]:
-    """Remembers a result for as long as its jaxpr lives."""
+    """Caches a function of a jaxpr for as long as that jaxpr lives."""
     cache: weakref.WeakKeyDictionary[Jaxpr, T] = weakref.WeakKeyDictionary()
 
     @functools.wraps(compute)
@@ -143,6 +151,6 @@ def scopes(eqn: Eqn) -> tuple[str, ...]:
 
 
 def is_transposed(eqn: Eqn) -> bool:
-    """Whether a backward pass wrote the equation."""
+    """Whether the equation is part of a backward pass."""
     stack = eqn.source_info.name_stack.stack
     return any(entry.name == "transpose" and type(entry) is not _Scope for entry in stack)

@@ -1,11 +1,14 @@
 """Casts of whole pytrees."""
 
+import types
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 
 from jmp_scale._common.trees import is_floating, path_matches, path_name, widen
 from jmp_scale._precision.formats import half_dtype, number_format
@@ -13,21 +16,21 @@ from jmp_scale._precision.formats import half_dtype, number_format
 T = TypeVar("T")
 
 
-def saturating_cast(x: Any, dtype: Any) -> Any:
-    """Casts, turning finite values beyond the range into its ends. Infinity stays non-finite."""
+def saturating_cast(x: Any, dtype: DTypeLike) -> Any:
+    """Casts, and clips finite values to the dtype's range. Infinity and NaN stay non-finite."""
     limit = number_format(dtype).max
     x = widen(x)
     if limit >= float(jnp.finfo(x.dtype).max):
         return x.astype(dtype)
-    xp: Any = jnp if isinstance(x, jax.Array) else np
+    xp: types.ModuleType = jnp if isinstance(x, jax.Array) else np
     return xp.where(xp.isfinite(x), xp.clip(x, -limit, limit), x).astype(dtype)
 
 
-def cast_floating(tree: T, dtype: Any, exempt: Sequence[str] = ()) -> T:
+def cast_floating(tree: T, dtype: DTypeLike, exempt: Sequence[str] = ()) -> T:
     """Casts the floating-point arrays of `tree` whose paths match no pattern in `exempt`."""
     target = number_format(dtype)
 
-    def cast(path: Any, leaf: Any) -> Any:
+    def cast(path: KeyPath, leaf: Any) -> Any:
         if not is_floating(leaf) or any(path_matches(p, path_name(path)) for p in exempt):
             return leaf
         # A plain cast to e4m3fn turns 465 into NaN.

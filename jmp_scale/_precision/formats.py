@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import re
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax.typing import DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class NumberFormat:
     """
 
     name: str
-    dtype: Any
+    dtype: type
     bytes: int
     max: float
     min_normal: float
@@ -39,7 +39,7 @@ class NumberFormat:
     reduced: bool
 
 
-def _describe(dtype: Any) -> NumberFormat:
+def _describe(dtype: type) -> NumberFormat:
     info = ml_dtypes.finfo(np.dtype(dtype))
     return NumberFormat(
         name=np.dtype(dtype).name,
@@ -67,7 +67,7 @@ FORMATS = {name: _describe(getattr(jnp, name)) for name in SPELLINGS}
 _BY_SPELLING = {s: FORMATS[name] for name, others in SPELLINGS.items() for s in (name, *others)}
 
 
-def half_dtype() -> Any:
+def half_dtype() -> DTypeLike:
     """Returns bfloat16 on a TPU and float16 elsewhere, as jmp's function of this name does.
 
     It does not ask whether a GPU has bfloat16. The policy `"mixed"` does.
@@ -82,7 +82,7 @@ def half_dtype() -> Any:
     return jnp.bfloat16 if jax.default_backend() == "tpu" else jnp.float16
 
 
-def number_format(dtype: Any) -> NumberFormat:
+def number_format(dtype: DTypeLike) -> NumberFormat:
     """Describes the range and the precision of a floating-point format.
 
     Args:
@@ -118,12 +118,12 @@ def number_format(dtype: Any) -> NumberFormat:
 # The first NVIDIA compute capability with matrix units for each format.
 _FIRST_CUDA = {"float16": 7.0, "int8": 7.5, "bfloat16": 8.0, "float8": 8.9}
 _FIRST_CUDA |= {"mxfp8": 10.0, "nvfp4": 10.0}
-_IN_BLOCKS = ("mxfp8", "nvfp4")  # Their kernel is NVIDIA's.
+_BLOCK_SCALED = ("mxfp8", "nvfp4")  # The only kernel that we call for these is NVIDIA's.
 # AMD's chips with units for the standard float8 types. The MI300, gfx942, has the fnuz ones only.
 _AMD_FLOAT8 = r"gfx(95\w|1[2-9]\d\d)"
 
 
-def is_emulated(name: str, device: Any) -> bool:
+def is_emulated(name: str, device: jax.Device) -> bool:
     """Whether `device` is an accelerator known to lack matrix units for a format or a recipe."""
     unit = name.partition("_")[0]
     if device.platform == "gpu":
@@ -132,14 +132,14 @@ def is_emulated(name: str, device: Any) -> bool:
             return float(capability) < _FIRST_CUDA.get(unit, 0.0)
         if unit == "float8" and capability.startswith("gfx"):
             return not re.match(_AMD_FLOAT8, capability)
-        return unit in _IN_BLOCKS
+        return unit in _BLOCK_SCALED
     if device.platform == "tpu":
         generation = re.search(r"\d+", device.device_kind)
         if generation and unit == "float8":
             return int(generation.group()) < 7
         if generation and unit == "int8":
             return int(generation.group()) not in (5, 6)
-        return unit in ("float16", "float64", *_IN_BLOCKS)
+        return unit in ("float16", "float64", *_BLOCK_SCALED)
     return False
 
 

@@ -26,16 +26,16 @@ def largest_of(element: str) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer:
-    """A tensor stands as `elements * scale`, and in a block format times its block's scale too.
+    """How a tensor is stored: as `elements * scale`, times each block's scale in a block format.
 
     Attributes:
       element: The elements' dtype.
       group: Which values share a scale, or None for a plain cast. Rows and blocks run along the
-        axes that the product sums over.
+        contracted axes.
       headroom: How many bits to leave free above a group's largest value.
       block_scale: The dtype of the blocks' scales, which also sets their length.
-      is_square: Whether a block spans as many rows, so that it serves the transpose too.
-      is_stochastic: Whether it rounds at random, so that the mean is right.
+      is_square: Whether blocks are square, so that the transpose can use the same scales.
+      is_stochastic: Whether it rounds at random, so that the rounding has no bias.
       is_rotated: Whether each block is first mixed by a Hadamard matrix, which spreads outliers.
     """
 
@@ -53,17 +53,17 @@ class Quantizer:
 
     @property
     def bound(self) -> int:
-        """Under a tensor's scale no element is above 2**bound, so none needs clipping."""
+        """A tensor's scale keeps every element within `2**bound`, so that none needs clipping."""
         return math.floor(math.log2(min(largest_of(self.element), 2.0**15))) - self.headroom
 
     @property
     def _limit(self) -> float:
-        """What a row's or a block's largest value may be scaled to."""
+        """The most that the largest value of a row or a block may be scaled to."""
         return largest_of(self.element) / 2**self.headroom
 
     @property
     def _is_coarse(self) -> bool:
-        """A power of two would waste up to half of such a format's few values."""
+        """Whether the format has too few values to waste half of them on a power-of-two scale."""
         return _is_integer(self.element) or jnp.finfo(self.element).bits < 8
 
     def scale(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -71,16 +71,16 @@ class Quantizer:
 
         NaN and infinity come through: in the elements if those can hold them, or else in the scale.
         """
-        if self.block_scale and not self._is_coarse:  # The blocks' scales have range enough.
+        if self.block_scale and not self._is_coarse:  # The blocks' scales cover the whole range.
             return jnp.ones([1] * x.ndim, jnp.float32)
-        sizes = jnp.abs(x.astype(jnp.float32))
+        magnitudes = jnp.abs(x.astype(jnp.float32))
         if self._is_coarse:
-            # A CPU's maximum can drop a NaN. As an integer, it is above every other size.
-            bits = (_bits(sizes) & (2**31 - 1)).max(tuple(axes), initial=0, keepdims=True)
+            # A CPU's maximum can drop a NaN. Read as an integer, NaN is above every magnitude.
+            bits = (_bits(magnitudes) & (2**31 - 1)).max(tuple(axes), initial=0, keepdims=True)
             limit = self._limit * (largest_of(self.block_scale) if self.block_scale else 1)
             scale = lax.bitcast_convert_type(bits, jnp.float32) / limit
             return jnp.where(scale < _SMALLEST, _SMALLEST, scale)
-        largest = sizes.max(tuple(axes), initial=0, keepdims=True)
+        largest = magnitudes.max(tuple(axes), initial=0, keepdims=True)
         if self.group == "row":
             return _power_of_two(largest, self._limit)
         return _from_exponent(largest, (_bits(largest) >> 23) + 1 - self.bound)
@@ -88,7 +88,7 @@ class Quantizer:
     def block_scales(self, x: jax.Array, scale: jax.Array, axes: Sequence[int]) -> jax.Array:
         """The scale of each block along `axes`, to be multiplied by the tensor's `scale`."""
         assert self.block_scale
-        largest = blocks.largest(x, axes, self.block_scale)
+        largest = blocks.amax(x, axes, self.block_scale)
         if not self._is_coarse:  # Rounded up, as rounding down would clip.
             exponent = _bits(_power_of_two(largest, self._limit)) >> 23
             return lax.bitcast_convert_type(exponent.astype(jnp.uint8), jnp.dtype(self.block_scale))
@@ -105,8 +105,9 @@ class Quantizer:
         block_scales: jax.Array | None = None,
         key: jax.Array | None = None,
     ) -> jax.Array:
+        """Divides `x` by its scales and rounds it, at random if a `key` is given."""
         x = x.astype(jnp.float32)
-        own = None if block_scales is None else blocks.spread(block_scales, x.shape)
+        own = None if block_scales is None else blocks.per_element(block_scales, x.shape)
         if not self._is_coarse:
             return (x * inverse(scale if own is None else own)).astype(self.element)
         x = x / scale if own is None else jnp.where(own > 0, x / scale / own, 0)
@@ -122,6 +123,7 @@ def _bits(x: jax.Array) -> jax.Array:
 
 
 def _from_exponent(largest: jax.Array, biased: jax.Array) -> jax.Array:
+    """The power of two with this biased float32 exponent, or 1 where `largest` is not finite."""
     biased = jnp.where(jnp.isfinite(largest), jnp.clip(biased, 1, 253), 127)
     return lax.bitcast_convert_type(biased << 23, jnp.float32)
 
@@ -140,5 +142,5 @@ def _spacing(x: jax.Array, dtype: str) -> jax.Array:
 
 
 def inverse(power_of_two: jax.Array) -> jax.Array:
-    """The exact reciprocal, which an accelerator's division need not give."""
+    """The exact reciprocal of a power of two. An accelerator's division may be inexact."""
     return lax.bitcast_convert_type((254 << 23) - _bits(power_of_two), jnp.float32)

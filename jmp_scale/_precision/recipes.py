@@ -12,7 +12,11 @@ from jmp_scale._precision.quantizers import Quantizer, largest_of
 
 
 class Role(enum.IntEnum):
-    """The tensors of a matmul. Each product takes two of them and gives the third's shape."""
+    """The three tensors of a matmul.
+
+    Each of its three products reads two of them, as values or cotangents, and gives the third or
+    its gradient. So a product is named by the role of its result.
+    """
 
     INPUT = 0
     WEIGHT = 1
@@ -86,7 +90,7 @@ class Recipe:
         return Recipe(forward, input_grad, weight_grad)
 
     def map(self, quantizer: Callable[[Quantizer, Role], Quantizer]) -> "Recipe":
-        """A copy with each quantizer changed."""
+        """A copy with `quantizer(old, role)` in place of each operand's quantizer."""
 
         def changed(role: Role) -> Product:
             old = self.product(role)
@@ -140,12 +144,12 @@ PRESETS = {
     )
 }
 FLOAT32 = PRESETS["float32"]
-# The formats that no dtype names.
+# The formats that are not dtypes of `FORMATS`, such as "mxfp8".
 NAMED = tuple(name for name in PRESETS if name not in FORMATS)
 
 
 def format_name(given: DTypeLike) -> str:
-    """The one spelling of a dtype or a recipe, with or without `mixed_` in front."""
+    """The canonical name of a dtype or a recipe, which may be given with `mixed_` in front."""
     given = given.removeprefix("mixed_") if isinstance(given, str) else given
     if isinstance(given, str) and given in NAMED:
         return given
@@ -156,7 +160,7 @@ def format_name(given: DTypeLike) -> str:
 
 
 def bits_of(name: str) -> int:
-    """The size of one element of the format that `format_name` spells so."""
+    """The bits in one element of a format, given its canonical name."""
     return jax.dtypes.itemsize_bits(PRESETS[name].element if name in NAMED else name)
 
 
@@ -173,5 +177,5 @@ def with_scaling(recipe: Recipe, always: bool, margin: int) -> Recipe:
 
 
 def largest_margin(recipe: Recipe) -> int:
-    """The headroom at which the largest value of a forward operand is scaled to under 1."""
+    """The largest headroom that leaves the forward operands a usable range."""
     return Quantizer(recipe.element).bound if largest_of(recipe.element) < 2**15 else 24

@@ -99,7 +99,21 @@ CHOICES = {
     "argsort": lambda x, w: jnp.take_along_axis(x, jnp.argsort(x @ w), 1) @ w,
     "argmax": lambda x, w: (x + w[jnp.argmax(x @ w, 1)]) @ w,
 }
-PROGRAMS = {**BLOCKS, "callbacks": with_callbacks, "ref": with_a_ref, "attention": attention}
+
+
+def closed_call(x, w):
+    """Differentiating a scan under a checkpoint puts its forward pass in a `closed_call`."""
+    saving = jax.checkpoint(BLOCKS["scan"], policy=jax.checkpoint_policies.everything_saveable)
+    return jax.grad(lambda x: saving(x, w).sum())(x)
+
+
+PROGRAMS = {
+    **BLOCKS,
+    "closed call": closed_call,
+    "callbacks": with_callbacks,
+    "ref": with_a_ref,
+    "attention": attention,
+}
 MODES = [
     ("mixed_float16", {}),
     ("mixed_float16", {"per_matmul_scale": True}),

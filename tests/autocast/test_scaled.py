@@ -65,6 +65,12 @@ def test_degenerate_tensors(form, policy):
     assert jms.autocast(jnp.matmul, policy, per_matmul_scale=True)(X[:0], W).shape == (0, 24)
 
 
+def test_a_policy_keeps_its_scaling_as_an_override():
+    half = jms.Policy("float32", "float16", "float32", per_matmul_scale=True)
+    mixed = jms.autocast(loss, "float32", overrides={"#0": half})
+    assert 0 < error(jax.jit(jax.grad(mixed))(W, X, 1e-12), jax.grad(loss)(W, X, 1e-12)) < 1e-3
+
+
 def test_each_vmapped_example_has_its_own_scale(form):
     k = jnp.array([1e-12, 1, 1e12])
     grads = jax.vmap(jax.grad(scaled(loss)), (None, None, 0))(W, X, k)

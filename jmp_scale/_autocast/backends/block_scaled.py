@@ -22,14 +22,17 @@ _ROWS, _BLOCKS = 128, 4  # The tile in which the kernel reads scales.
 
 
 def has_kernel(module: mlir.ModuleContext, name: str) -> bool:
-    """XLA takes the call on any NVIDIA card, but where it emulates it, it leaves out cuBLAS."""
+    """Whether the program is being lowered for a card that has this format.
+
+    XLA accepts the call on any NVIDIA card, but its own emulation does not use cuBLAS.
+    """
     if tuple(module.platforms) != ("cuda",) or module.backend is None:
         return False  # An exported program is lowered for no card in particular.
     device = module.backend.devices()[0]
     return device.platform == "gpu" and not is_emulated(name, device)
 
 
-def serves(context: mlir.LoweringRuleContext, spec: Spec, is_ragged: bool) -> bool:
+def supports(context: mlir.LoweringRuleContext, spec: Spec, is_ragged: bool) -> bool:
     """Whether the product that is being lowered can be the card's own call."""
     name, module = spec.product.name, context.module_context
     if not (spec.quantizer(0).block_scale and has_kernel(module, name)):
@@ -38,11 +41,11 @@ def serves(context: mlir.LoweringRuleContext, spec: Spec, is_ragged: bool) -> bo
         _warn(name, "for a ragged product" if is_ragged else "when sharded outside shard_map")
         return False
     avals = cast(Sequence[Aval], context.avals_in)
-    return bool(_summed(spec)) and all(math.prod(aval.shape) for aval in avals)
+    return bool(_contracted(spec)) and all(math.prod(aval.shape) for aval in avals)
 
 
 def _is_split(module: mlir.ModuleContext) -> bool:
-    """Whether XLA divides the work itself. It would gather the call's operands on every device."""
+    """Whether XLA partitions the program, in which case it would gather the call's operands."""
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         return any(n > 1 and name not in axes.manual_axes for name, n in axes.mesh.shape.items())
@@ -57,19 +60,21 @@ def _warn(name: str, where: str) -> None:
     )
 
 
-def _summed(spec: Spec) -> list[int]:
+def _contracted(spec: Spec) -> list[int]:
     """The names of the axes that the product sums over. Blocks run along the last."""
     return sorted(set(spec.axes(0)) - set(spec.axes(RESULT)))
 
 
 def multiply(spec: Spec, left: Operand, right: Operand) -> jax.Array:
     """The product of two rounded operands without their `scale`."""
-    names, summed = [spec.axes(side) for side in (0, 1, RESULT)], _summed(spec)
+    names, contracted = [spec.axes(side) for side in (0, 1, RESULT)], _contracted(spec)
     shared = [name for name in names[0] if name in names[1]]
-    batch = [name for name in shared if name not in summed]
+    batch = [name for name in shared if name not in contracted]
     free = [[name for name in names[side] if name not in shared] for side in (0, 1)]
     (a, a_scales), (b, b_scales) = (
-        _as_matrices(x, *([names[side].index(n) for n in part] for part in (batch, own, summed)))
+        _as_matrices(
+            x, *([names[side].index(n) for n in part] for part in (batch, own, contracted))
+        )
         for side, (x, own) in enumerate(zip((left, right), free, strict=True))
     )
     result = call(a, b, a_scales, b_scales, spec.product.result)
@@ -86,19 +91,19 @@ def _padded(x: jax.Array, multiples: Sequence[int], fill: int) -> jax.Array:
 
 
 def _as_matrices(
-    operand: Operand, batch: list[int], free: list[int], summed: list[int]
+    operand: Operand, batch: list[int], free: list[int], contracted: list[int]
 ) -> tuple[jax.Array, jax.Array]:
     """The elements as `[batch, rows, depth]`, in whole tiles, and a scale for each row's blocks."""
     values, _, scales = operand
     assert scales is not None
     length = blocks.LENGTHS[scales.dtype.name]
     for axis in free:  # A square block's scale serves each of its rows.
-        scales = blocks.repeated(scales, axis, values.shape[axis], length)
-    values = _padded(values, [length if i == summed[-1] else 1 for i in range(values.ndim)], 0)
+        scales = blocks.repeat_along(scales, axis, values.shape[axis], length)
+    values = _padded(values, [length if i == contracted[-1] else 1 for i in range(values.ndim)], 0)
 
     def stacked(x: jax.Array) -> jax.Array:
-        shape = [math.prod(x.shape[i] for i in part) for part in (batch, free, summed)]
-        return x.transpose(*batch, *free, *summed).reshape(shape)
+        shape = [math.prod(x.shape[i] for i in part) for part in (batch, free, contracted)]
+        return x.transpose(*batch, *free, *contracted).reshape(shape)
 
     # The scales are padded with ones, as e8m0 has no zero.
     return (

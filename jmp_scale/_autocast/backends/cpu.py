@@ -33,7 +33,9 @@ def multiply(kernel: reference.Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
     eqn, is_dot = kernel.eqn, kernel.eqn.primitive.name == DOT
     fits = all(jnp.finfo(x.dtype).nmant <= jnp.finfo(jnp.bfloat16).nmant for x in (a, b))
     if is_dot and fits and has_bfloat16() and min(dot.sizes(eqn)[1:]) >= _SMALLEST_NATIVE:
-        result = _dot_for_reader(eqn, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), kernel.reader)
+        result = _dot_for_consumer(
+            eqn, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), kernel.consumer
+        )
     elif a.dtype == b.dtype == jnp.float16 and not kernel.groups:
         # Not a ragged product: with a ragged batch axis, JAX drops the request for float32.
         result = kernel.run(a, b)
@@ -42,14 +44,14 @@ def multiply(kernel: reference.Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
     return reference.rounded(result, kernel.product.result)
 
 
-def _dot_for_reader(eqn: Eqn, a: jax.Array, b: jax.Array, reader: Eqn | None) -> jax.Array:
+def _dot_for_consumer(eqn: Eqn, a: jax.Array, b: jax.Array, consumer: Eqn | None) -> jax.Array:
     """JAX transposes a weight's gradient after the dot. Swapping the operands spares that copy."""
     (a_sum, b_sum), (a_batch, b_batch) = eqn.params["dimension_numbers"]
     start, end = len(a_batch), a.ndim - len(a_sum)  # The result's axes that come from `a`.
     if (
-        reader is None
-        or reader.primitive.name != "transpose"
-        or not start <= reader.params["permutation"][-1] < end
+        consumer is None
+        or consumer.primitive.name != "transpose"
+        or not start <= consumer.params["permutation"][-1] < end
         or eqn.params["out_sharding"] is not None
     ):
         return _native_dot(eqn, a, b, (a_sum, b_sum), (a_batch, b_batch))
@@ -61,14 +63,17 @@ def _dot_for_reader(eqn: Eqn, a: jax.Array, b: jax.Array, reader: Eqn | None) ->
 Axes = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def _native_dot(eqn: Eqn, a: jax.Array, b: jax.Array, summed: Axes, batch: Axes) -> jax.Array:
+def _native_dot(eqn: Eqn, a: jax.Array, b: jax.Array, contracted: Axes, batch: Axes) -> jax.Array:
     """On jax 0.10, the bfloat16 kernel needs the left operand contracted on its last axes.
 
     The barrier stops XLA from folding a transpose back into the dot, which fails at run time.
     """
-    free = [i for i in range(a.ndim) if i not in (*summed[0], *batch[0])]
-    a, axes = a.transpose(*batch[0], *free, *summed[0]), tuple(range(a.ndim))
-    numbers = (axes[a.ndim - len(summed[0]) :], summed[1]), (axes[: len(batch[0])], batch[1])
+    free = dot.free_axes((contracted, batch), 0, a.ndim)
+    a, axes = a.transpose(*batch[0], *free, *contracted[0]), tuple(range(a.ndim))
+    numbers = (
+        (axes[a.ndim - len(contracted[0]) :], contracted[1]),
+        (axes[: len(batch[0])], batch[1]),
+    )
     (result,) = bind(eqn, (_row_major(a), _row_major(b)), dimension_numbers=numbers)
     return lax.optimization_barrier(result)
 

@@ -1,4 +1,4 @@
-"""The definition: exact products of the rounded operands, summed in float32 and rounded once."""
+"""The backend that defines the values: exact products, summed in float32 and rounded once."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Kernel(NamedTuple):
 
     eqn: Eqn  # It is written for float32.
     product: Product
-    reader: Eqn | None  # The equation that moves the result's axes, if there is one.
+    consumer: Eqn | None  # The equation that moves the result's axes, if there is one.
     groups: tuple[jax.Array, ...] = ()  # The group sizes of a ragged product.
 
     def run(self, a: jax.Array, b: jax.Array, **changes: object) -> jax.Array:
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
 
 def rounded(x: jax.Array, dtype: str) -> jax.Array:
-    """Casts a result so that every reader sees the same value.
+    """Casts a result so that every consumer sees the same value.
 
     A compiler may drop a cast to bfloat16 that is widened again, and may do so for only some of
     the readers. It must keep `reduce_precision`.

@@ -5,16 +5,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jmp_scale._autocast.ops import dot
 from jmp_scale._autocast.picks import Pick
 from jmp_scale._jaxpr import primitives as p
-from jmp_scale._jaxpr.walk import Eqn, aval_of
+from jmp_scale._jaxpr.walk import Atom, Eqn, aval_of
 
 Shape = Sequence[int]
 MIXED = "it mixes its rows"
 
 
 class UnfusableError(Exception):
-    """Its message goes into the plan."""
+    """A region cannot be fused. The message says why, and is shown in the plan."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Axis:
     """Where the rows, or the keys, lie in an array.
 
     Attributes:
-      index: The array's axis. It may be a merger of three: `outer x length x inner`.
+      index: The array's axis. A reshape may have merged others in: `outer x length x inner`.
       length: The number of rows or keys.
       inner: The size of what was merged in after them.
       window: The part of the axis that is meant, if a later slice drops the rest.
@@ -41,12 +42,19 @@ class Axis:
         return (len(self.window) if self.window else shape[self.index]) // self.length
 
 
-class Labels(NamedTuple):
+class Tiling(NamedTuple):
+    """The axes of an array along which blocks are cut. An array may lack either or both."""
+
     row: Axis | None = None
     key: Axis | None = None
 
-    def shifted(self, count: int) -> "Labels":
-        return Labels(*(axis and axis.at(axis.index + count) for axis in self))
+    def shifted(self, count: int) -> "Tiling":
+        return Tiling(*(axis and axis.at(axis.index + count) for axis in self))
+
+
+def check_unsharded(atom: Atom, tiling: Tiling) -> None:
+    if any(axis and aval_of(atom).sharding.spec[axis.index] for axis in tiling):
+        raise UnfusableError("its rows or keys are sharded")
 
 
 def _reshaped(axis: Axis, old: Shape, new: Shape) -> Axis:
@@ -67,12 +75,11 @@ def _kept_axes(eqn: Eqn, operand: int) -> dict[int, int]:
     if name == "transpose":
         return {int(old): new for new, old in enumerate(params["permutation"])}
     if name in p.ALONG_AXES:
-        return {old: new for new, old in enumerate(_others(shape, params["axes"]))}
+        kept = (i for i in range(len(shape)) if i not in params["axes"])
+        return {old: new for new, old in enumerate(kept)}
     if name == p.DOT:
-        summed, batch = params["dimension_numbers"]
-        free = [
-            _others(aval_of(v).shape, (*summed[i], *batch[i])) for i, v in enumerate(eqn.invars)
-        ]
+        _, batch = numbers = params["dimension_numbers"]
+        free = [dot.free_axes(numbers, i, aval_of(v).ndim) for i, v in enumerate(eqn.invars)]
         first = len(batch[0]) + operand * len(free[0])
         pairs = (*enumerate(batch[operand]), *enumerate(free[operand], first))
         return {int(old): new for new, old in pairs}
@@ -83,12 +90,8 @@ def _kept_axes(eqn: Eqn, operand: int) -> dict[int, int]:
     raise UnfusableError(f"it goes through {params.get('name', name)}")
 
 
-def _others(shape: Shape, taken: Sequence[int]) -> list[int]:
-    return [i for i in range(len(shape)) if i not in taken]
-
-
 def _as_reshape(eqn: Eqn, operand: int, pick: Pick | None) -> list[int] | None:
-    """The operand's shape, with 1 for an axis that is dropped, if the rest is only reshaped."""
+    """If the equation only drops an axis and reshapes, the operand's shape with 1 for that axis."""
     shape = list(aval_of(eqn.invars[operand]).shape)
     if pick:
         shape[-1 if operand else pick.axis] = 1
@@ -96,7 +99,7 @@ def _as_reshape(eqn: Eqn, operand: int, pick: Pick | None) -> list[int] | None:
     return shape if pick or is_reshape or eqn.primitive.name == "squeeze" else None
 
 
-def _cut(eqn: Eqn, axis: Axis) -> range | None:
+def _sliced_range(eqn: Eqn, axis: Axis) -> range | None:
     """The part of the axis that a slice takes, unless that is all of it."""
     if eqn.primitive.name != "slice" or axis.index in _kept_axes(eqn, 0):
         return None
@@ -110,7 +113,7 @@ def forward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | Non
     if (shape := _as_reshape(eqn, operand, pick)) is not None:
         is_dropped = shape[axis.index] != aval_of(eqn.invars[operand]).shape[axis.index]
         return None if is_dropped else _reshaped(axis, shape, aval_of(eqn.outvars[0]).shape)
-    if (cut := _cut(eqn, axis)) is not None:
+    if (cut := _sliced_range(eqn, axis)) is not None:
         if axis.multiple(aval_of(eqn.invars[0]).shape) > 1 or len(cut) < 2:
             raise UnfusableError("it is sliced")
         return Axis(axis.index, len(cut))
@@ -122,7 +125,7 @@ def backward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | No
     """Where the result's axis is in an operand, or None if the operand is broadcast along it."""
     if (shape := _as_reshape(eqn, operand, pick)) is not None:
         return _reshaped(axis, aval_of(eqn.outvars[0]).shape, shape)
-    if (cut := _cut(eqn, axis)) is not None:
+    if (cut := _sliced_range(eqn, axis)) is not None:
         window = cut[axis.window.start : axis.window.stop] if axis.window else cut
         return dataclasses.replace(axis, window=window)
     kept = _kept_axes(eqn, operand).items()

@@ -1,7 +1,7 @@
 """Adding a head's bias so that the logits' cotangent is written only in bfloat16.
 
 The bias's gradient sums that cotangent, and the head's backward matmuls read it rounded. With both
-readers, XLA would write it in float32 as well.
+consumers, XLA would write it in float32 as well.
 """
 
 import dataclasses
@@ -38,8 +38,7 @@ class BiasAdd:
 
 def find(graph: Graph, head: Site) -> dict[Eqn, BiasAdd]:
     """The addition that alone reads a head's bfloat16 logits, if there is one."""
-    reader, *others = graph.readers[head.eqn.outvars[0]]
-    is_narrow = head.recipe and head.spec(False).product.result == "bfloat16"
-    return (
-        {reader: BiasAdd()} if is_narrow and reader.primitive.name == "add" and not others else {}
-    )
+    consumer, *others = graph.consumers[head.eqn.outvars[0]]
+    is_narrow = head.recipe and head.recipe.forward.result == "bfloat16"
+    is_bias = consumer.primitive.name == "add" and not others
+    return {consumer: BiasAdd()} if is_narrow and is_bias else {}

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jmp_scale._autocast.fusion.axes import Axis, Labels
+from jmp_scale._autocast.fusion.axes import Axis, Tiling
 from jmp_scale._autocast.fusion.program import Span, Tile
 from jmp_scale._common.trees import widen
 from jmp_scale._jaxpr.walk import Value
 
 
 class Group(NamedTuple):
-    """Blocks that follow each other and read the same keys. Several are run as a loop."""
+    """`trips` blocks of `rows` rows each, from row `start` on, that read the same `keys`."""
 
     start: int
     rows: int
@@ -25,7 +25,7 @@ class Group(NamedTuple):
     keys: range
 
 
-Block = Callable[[Tile, list[Value]], list[Value]]
+BlockFunction = Callable[[Tile, list[Value]], list[Value]]
 
 
 def in_groups(
@@ -49,7 +49,10 @@ def in_groups(
 def _along(
     axis: Axis, fun: Callable[[list[Value], int], Value], *parts: tuple[Value, int]
 ) -> Value:
-    """Calls `fun` on arrays, given with their numbers of rows, with the rows on an axis alone."""
+    """Calls `fun(arrays, index)` with the rows split out to an axis of their own, at `index`.
+
+    Each of the `parts` is an array and its number of rows.
+    """
     i, (first, count) = axis.index, parts[0]
     if first.shape[i] == count:
         return fun([x for x, _ in parts], i)
@@ -91,25 +94,25 @@ def _unstacked(stack: Value, axis: Axis, rows: int) -> Value:
 
 
 def _run_group(
-    block: Block,
+    block: BlockFunction,
     group: Group,
     args: list[Value],
-    inputs: Sequence[Labels],
-    outputs: Sequence[Labels],
+    inputs: Sequence[Tiling],
+    outputs: Sequence[Tiling],
 ) -> list[Value]:
     keys = Span(group.keys.start, len(group.keys))
-    args = [_take(x, labels.key, keys) for x, labels in zip(args, inputs, strict=True)]
+    args = [_take(x, tiling.key, keys) for x, tiling in zip(args, inputs, strict=True)]
 
     def run(start: Value) -> list[Value]:
         rows = Span(start, group.rows)
-        parts = [_take(x, labels.row, rows) for x, labels in zip(args, inputs, strict=True)]
+        parts = [_take(x, tiling.row, rows) for x, tiling in zip(args, inputs, strict=True)]
         return block(Tile(rows, keys), parts)
 
     if group.trips == 1:
         return run(group.start)
     starts = group.start + group.rows * jnp.arange(group.trips)
     once = jax.jit(run, inline=True)  # So that it is traced only once.
-    summed = [i for i, labels in enumerate(outputs) if not labels.row]
+    summed = [i for i, tiling in enumerate(outputs) if not tiling.row]
 
     def trip(totals: dict[int, Value], start: Value) -> tuple[dict[int, Value], dict[int, Value]]:
         results = dict(enumerate(once(start)))
@@ -120,32 +123,33 @@ def _run_group(
         trip, {i: widen(ad.zeros_like_aval(types[i])) for i in summed}, starts
     )
     return [
-        _unstacked(stacks[i], labels.row, group.rows) if labels.row else totals[i]
-        for i, labels in enumerate(outputs)
+        _unstacked(stacks[i], tiling.row, group.rows) if tiling.row else totals[i]
+        for i, tiling in enumerate(outputs)
     ]
 
 
 def _unrolled(group: Group) -> list[Group]:
-    """A loop passes over its float32 sums on each trip, which two blocks can do without."""
+    """Unrolls a loop of two blocks, to spare its passes over the float32 sums."""
     if group.trips != 2:
         return [group]
     return [group._replace(start=group.start + i * group.rows, trips=1) for i in range(2)]
 
 
 def over_blocks(
-    block: Block,
+    block: BlockFunction,
     groups: Sequence[Group],
     args: list[Value],
-    inputs: Sequence[Labels],
-    outputs: Sequence[Labels],
+    inputs: Sequence[Tiling],
+    outputs: Sequence[Tiling],
     scaled: bool = False,
 ) -> list[Value]:
-    """Results that have the rows are joined along them. The others are added up, in float32.
+    """Runs `block` on each block. Results with rows are joined, and the others summed in float32.
 
-    If those are `scaled`, nothing stands between them and their sum, which then undoes the scales.
+    `scaled` says that the summed results come from scaled matmuls. They get no barrier, so that XLA
+    can multiply them by their scales as it adds them.
     """
     # XLA all-reduces a weight's gradient once after a loop, but once for each unrolled block.
-    if Labels() not in outputs or all(jax.typeof(x).sharding.mesh.size <= 1 for x in args):
+    if Tiling() not in outputs or all(jax.typeof(x).sharding.mesh.size <= 1 for x in args):
         groups = [single for group in groups for single in _unrolled(group)]
     by_group: list[list[Value]] = []
     # The last rows read the most keys. They go first, while few results wait to be joined.
@@ -157,13 +161,13 @@ def over_blocks(
             args = [first, *args[1:]]
         by_group.insert(0, _run_group(block, group, args, inputs, outputs))
     results = []
-    for labels, parts in zip(outputs, zip(*by_group, strict=True), strict=True):
+    for tiling, parts in zip(outputs, zip(*by_group, strict=True), strict=True):
         pairs = [
-            (_padded(x, labels.key, group.keys), group.rows * group.trips)
+            (_padded(x, tiling.key, group.keys), group.rows * group.trips)
             for x, group in zip(parts, groups, strict=True)
         ]
-        if labels.row:
-            results.append(_along(labels.row, jnp.concatenate, *pairs))
+        if tiling.row:
+            results.append(_along(tiling.row, jnp.concatenate, *pairs))
         else:
             results.append(functools.reduce(operator.add, (widen(x) for x, _ in pairs)))
     return results

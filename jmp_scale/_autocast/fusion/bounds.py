@@ -1,7 +1,7 @@
-"""The least and the greatest value that a node can have on a block, known before anything runs.
+"""Interval arithmetic: the least and the greatest value that a node can have on a block.
 
-Interval arithmetic costs the same for a block of any size, and a mask that is only partly known,
-such as a causal one with padding, needs no special care.
+It runs at trace time and costs the same for a block of any size. A mask that is only partly known,
+such as a causal one with padding, needs no special case.
 """
 
 import functools
@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jmp_scale._autocast.fusion.axes import Labels
+from jmp_scale._autocast.fusion.axes import Tiling
 from jmp_scale._autocast.fusion.program import Input, Node, Program, Scalar
 from jmp_scale._jaxpr import primitives as p
 
 
 class Bounds(NamedTuple):
-    """Both are inclusive. They are arrays, with an element for each block."""
+    """A closed interval for each block."""
 
     low: NDArray[np.float64]
     high: NDArray[np.float64]
@@ -30,7 +30,7 @@ class Bounds(NamedTuple):
 
 
 Spans = tuple[Bounds, Bounds]  # The first and last row of each block, and its first and last key.
-Known = Callable[[Spans], Bounds]
+InputBounds = Callable[[Spans], Bounds]
 ANY = Bounds.of(-np.inf, np.inf)
 
 
@@ -44,8 +44,8 @@ def _monotonic(fun: Callable[..., ArrayLike]) -> Callable[..., Bounds]:
     return bounds
 
 
-def _either(certain: ArrayLike, a: Bounds, otherwise: Bounds) -> Bounds:
-    return Bounds.of(*(np.where(certain, x, y) for x, y in zip(a, otherwise, strict=True)))
+def _where(condition: ArrayLike, a: Bounds, otherwise: Bounds) -> Bounds:
+    return Bounds.of(*(np.where(condition, x, y) for x, y in zip(a, otherwise, strict=True)))
 
 
 def _equal(a: Bounds, b: Bounds) -> Bounds:
@@ -86,13 +86,13 @@ _FOR_BOOLEANS = {
     "convert_element_type": lambda a: _RULES["ne"](a, Bounds.of(0, 0)),
 }
 _FOR_FLOATS = {
-    "div": lambda a, b: _either((b.low > 0) | (b.high < 0), _monotonic(np.divide)(a, b), ANY)
+    "div": lambda a, b: _where((b.low > 0) | (b.high < 0), _monotonic(np.divide)(a, b), ANY)
 }
 
 
 def _in_dtype(node: Node, found: Bounds) -> Bounds:
     dtype = node.aval.dtype
-    found = _either(np.isnan(found.low) | np.isnan(found.high), ANY, found)
+    found = _where(np.isnan(found.low) | np.isnan(found.high), ANY, found)
     if jnp.issubdtype(dtype, jnp.floating):
         return Bounds.of(*(x.astype(dtype) for x in found))
     if dtype == np.bool_:
@@ -100,16 +100,16 @@ def _in_dtype(node: Node, found: Bounds) -> Bounds:
     if not jnp.issubdtype(dtype, jnp.integer):
         return ANY
     fits = (found.low >= jnp.iinfo(dtype).min) & (found.high <= jnp.iinfo(dtype).max)
-    return _either(fits, Bounds(np.trunc(found.low), np.trunc(found.high)), ANY)
+    return _where(fits, Bounds(np.trunc(found.low), np.trunc(found.high)), ANY)
 
 
-def of_constant(array: np.ndarray, labels: Labels, spans: Spans) -> Bounds:
-    if np.iscomplexobj(array) or any(axis and axis.multiple(array.shape) > 1 for axis in labels):
+def of_constant(array: np.ndarray, tiling: Tiling, spans: Spans) -> Bounds:
+    if np.iscomplexobj(array) or any(axis and axis.multiple(array.shape) > 1 for axis in tiling):
         return ANY
 
     def extremes(*ends: float) -> tuple[float, float]:
         index = [slice(None)] * array.ndim
-        for axis, first, last in zip(labels, ends[::2], ends[1::2], strict=True):
+        for axis, first, last in zip(tiling, ends[::2], ends[1::2], strict=True):
             if axis:
                 offset = axis.window.start if axis.window else 0
                 index[axis.index] = slice(offset + int(first), offset + int(last) + 1)
@@ -118,14 +118,16 @@ def of_constant(array: np.ndarray, labels: Labels, spans: Spans) -> Bounds:
     return Bounds.of(*np.vectorize(extremes)(*spans[0], *spans[1]))
 
 
-def _of_node(node: Node, args: list[Bounds], spans: Spans, inputs: Mapping[int, Known]) -> Bounds:
+def _of_node(
+    node: Node, args: list[Bounds], spans: Spans, inputs: Mapping[int, InputBounds]
+) -> Bounds:
     if isinstance(node.op, Scalar):
         return Bounds.of(*[float(node.op.value(node.aval).real)] * 2)
     if isinstance(node.op, Input):
         return inputs[node.op.position](spans)
     if node.name == "iota":
         dimension = dict(node.params)["dimension"]
-        for axis, span in zip(node.labels, spans, strict=True):
+        for axis, span in zip(node.tiling, spans, strict=True):
             if axis and axis.index == dimension:
                 return Bounds.of(*(x + (axis.window.start if axis.window else 0) for x in span))
         return Bounds.of(0, node.aval.shape[dimension] - 1)
@@ -141,16 +143,16 @@ def bounds(
     target: int,
     spans: Spans,
     assumed: Mapping[int, Bounds],
-    inputs: Mapping[int, Known],
+    inputs: Mapping[int, InputBounds],
 ) -> Bounds:
-    """The bounds of one node, whatever its place on the axes that are not cut.
+    """The bounds of one node, over all positions on the axes that are not tiled.
 
     Args:
       program: The nodes.
       target: The position of the one to bound.
       spans: The first and last row of each block, and its first and last key.
-      assumed: What is assumed of some nodes.
-      inputs: What bounds each input, by position.
+      assumed: Bounds that are taken as given, by the node's position.
+      inputs: A function that bounds each input, by the input's position.
     """
     found = dict(assumed)
     with np.errstate(all="ignore"):

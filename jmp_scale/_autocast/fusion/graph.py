@@ -1,4 +1,4 @@
-"""A body's equations with its small calls opened, so that a formula can be followed across them."""
+"""A body's dataflow graph, with small calls inlined so that a formula can be followed."""
 
 import collections
 import dataclasses
@@ -8,12 +8,12 @@ from jax.extend import core
 
 from jmp_scale._autocast.origins import holds_matmul
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.inline import is_from_jax, is_plain_jit
-from jmp_scale._jaxpr.replay import needed_for
-from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, is_var, opened
+from jmp_scale._jaxpr.inline import is_plain_jit
+from jmp_scale._jaxpr.replay import needed_for, split_dependent
+from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, is_from_jax, is_var, opened
 
 
-def _can_open(eqn: Eqn) -> bool:
+def _can_inline(eqn: Eqn) -> bool:
     if not (is_plain_jit(eqn) or walk.kind(eqn) == p.CUSTOM_JVP):
         return False
     (body,) = walk.bodies(eqn)
@@ -25,8 +25,8 @@ def _can_open(eqn: Eqn) -> bool:
     return is_plain_jit(eqn) or (is_from_jax(body) and body.debug_info.func_name in p.SHIFTED_SUMS)
 
 
-def _opened(eqn: Eqn) -> Iterator[Eqn]:
-    if not _can_open(eqn):
+def _inlined(eqn: Eqn) -> Iterator[Eqn]:
+    if not _can_inline(eqn):
         yield eqn
         return
     (body,) = walk.bodies(eqn)
@@ -38,12 +38,12 @@ def _opened(eqn: Eqn) -> Iterator[Eqn]:
         names.update(zip(step.outvars, outputs, strict=True))
         new = step.replace(invars=inputs, outvars=outputs, source_info=eqn.source_info)
         if walk.kind(eqn) == p.CUSTOM_JVP and step.primitive.name == "reduce_max":
-            # The rule that is dropped here knew that the shift cancels.
+            # The dropped rule knew that subtracting the maximum does not change the derivative.
             shift, stop = [core.Var(outputs[0].aval)], core.primitives.stop_gradient_p
             yield new.replace(outvars=shift)
             yield new.replace(primitive=stop, invars=shift, params={})
         else:
-            yield from _opened(new)
+            yield from _inlined(new)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,27 +52,28 @@ class Graph:
 
     Attributes:
       parts: What each of the body's own equations became.
-      order: The position of each opened equation.
-      makers: The equation that computes each variable.
-      readers: Those that read it.
+      order: The position of each equation after inlining.
+      producers: The equation that computes each variable.
+      consumers: The equations that read each variable.
       results: The variables that the body returns.
     """
 
     parts: dict[Eqn, list[Eqn]]
     order: dict[Eqn, int]
-    makers: dict[Var, Eqn]
-    readers: dict[Var, list[Eqn]]
+    producers: dict[Var, Eqn]
+    consumers: dict[Var, list[Eqn]]
     results: frozenset[Var]
 
     def after(self, eqns: Iterable[Eqn], follows: Callable[[Var], bool]) -> list[Eqn]:
-        """The equations that read what `eqns` compute, by way of variables that it `follows`."""
+        """The equations that depend on `eqns` through variables for which `follows` is true."""
         return self._reach(
-            eqns, lambda e: (r for v in filter(follows, e.outvars) for r in self.readers.get(v, ()))
+            eqns,
+            lambda e: (r for v in filter(follows, e.outvars) for r in self.consumers.get(v, ())),
         )
 
     def before(self, eqns: Iterable[Eqn], start: int) -> list[Eqn]:
         """The equations from position `start` on that `eqns` depend on."""
-        made = lambda e: (self.makers[v] for v in e.invars if is_var(v) and v in self.makers)
+        made = lambda e: (self.producers[v] for v in e.invars if is_var(v) and v in self.producers)
         return self._reach(eqns, lambda e: (m for m in made(e) if self.order[m] >= start))
 
     def _reach(self, eqns: Iterable[Eqn], step: Callable[[Eqn], Iterable[Eqn]]) -> list[Eqn]:
@@ -88,17 +89,17 @@ class Graph:
 @walk.per_jaxpr
 def graph_of(jaxpr: Jaxpr) -> Graph:
     inner = opened(jaxpr)
-    parts = {eqn: list(_opened(eqn)) for eqn in inner.eqns}
+    parts = {eqn: list(_inlined(eqn)) for eqn in inner.eqns}
     eqns = needed_for([part for some in parts.values() for part in some], inner.outvars)
-    readers = collections.defaultdict(list)
+    consumers = collections.defaultdict(list)
     for eqn in eqns:
         for var in filter(is_var, eqn.invars):
-            readers[var].append(eqn)
+            consumers[var].append(eqn)
     return Graph(
         parts,
         {eqn: i for i, eqn in enumerate(eqns)},
         {v: eqn for eqn in eqns for v in eqn.outvars},
-        dict(readers),
+        dict(consumers),
         frozenset(filter(is_var, inner.outvars)),
     )
 
@@ -114,12 +115,7 @@ def replaced(graph: Graph, jaxpr: Jaxpr, regions: Sequence[tuple[frozenset[Eqn],
     for members, new in regions:
         # What reads the region's results waits for its last equation.
         end = max(i for i, eqn in enumerate(eqns) if eqn in members)
-        early, late, waiting = [], [], set(new.outvars)
-        for eqn in (eqn for eqn in eqns[:end] if eqn not in members):
-            if waiting.isdisjoint(filter(is_var, eqn.invars)):
-                early.append(eqn)
-            else:
-                late.append(eqn)
-                waiting.update(eqn.outvars)
+        others = (eqn for eqn in eqns[:end] if eqn not in members)
+        early, late = split_dependent(others, new.outvars)
         eqns = [*early, new, *late, *eqns[end + 1 :]]
     return opened(jaxpr).replace(eqns=needed_for(eqns, opened(jaxpr).outvars))

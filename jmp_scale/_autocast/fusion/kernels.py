@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from jmp_scale._autocast.fusion.axes import UnfusableError
-from jmp_scale._autocast.fusion.bounds import Known
-from jmp_scale._autocast.fusion.plain import Plain, recognize
+from jmp_scale._autocast.fusion.bounds import InputBounds
 from jmp_scale._autocast.fusion.primitive import Kernel
 from jmp_scale._autocast.fusion.program import Program
+from jmp_scale._autocast.fusion.standard import StandardAttention, recognize
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._jaxpr.walk import Value
 
@@ -22,7 +22,7 @@ _MOST_PARTIAL_SUMS = 4
 _CUDNN_WIDTHS = range(8, 129, 8)  # What every card from Ampere on takes.
 
 
-def _is_checked_map() -> bool:
+def _in_checked_shard_map() -> bool:
     """Whether this is in a `shard_map` with `check_vma`, even one whose operands do not vary."""
     if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
         return False
@@ -34,19 +34,23 @@ def _is_checked_map() -> bool:
 class Splash:
     """JAX's Pallas kernel for TPUs."""
 
-    plain: Plain
+    standard: StandardAttention
     platform: ClassVar[str] = "tpu"
 
     def __post_init__(self) -> None:
-        plain = self.plain
-        has_sizes = not any(n % _SPLASH_BLOCKS[-1] for n in plain.lengths)
-        if plain.dtype != "bfloat16" or not has_sizes or set(plain.widths) - set(_SPLASH_WIDTHS):
+        standard = self.standard
+        has_sizes = not any(n % _SPLASH_BLOCKS[-1] for n in standard.lengths)
+        if (
+            standard.dtype != "bfloat16"
+            or not has_sizes
+            or set(standard.widths) - set(_SPLASH_WIDTHS)
+        ):
             raise UnfusableError("it has a dtype or a size that splash attention does not take")
 
-    def serves(self, context: mlir.LoweringRuleContext) -> bool:
+    def supports(self, context: mlir.LoweringRuleContext) -> bool:
         """XLA cannot partition a Pallas kernel, so each device must have its own operands."""
         devices = context.module_context.axis_context
-        if _is_checked_map():
+        if _in_checked_shard_map():
             return False
         if mesh := getattr(devices, "mesh", None):
             return {*devices.manual_axes, *mesh.manual_axes} == set(mesh.axis_names)  # type: ignore[union-attr]
@@ -56,12 +60,12 @@ class Splash:
         # Pallas is slow to import, and only a TPU needs it.
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-        plain = self.plain
-        q, k, v = plain.operands(inputs)
-        rows, keys = (next(b for b in _SPLASH_BLOCKS if n % b == 0) for n in plain.lengths)
+        standard = self.standard
+        q, k, v = standard.operands(inputs)
+        rows, keys = (next(b for b in _SPLASH_BLOCKS if n % b == 0) for n in standard.lengths)
         # One backward kernel does five matmuls where two do seven, but it writes a part of the
         # queries' gradient for each block of keys.
-        is_short = plain.lengths[1] <= _MOST_PARTIAL_SUMS * keys
+        is_short = standard.lengths[1] <= _MOST_PARTIAL_SUMS * keys
         blocks = splash.BlockSizes(
             block_q=rows,
             block_kv=keys,
@@ -71,58 +75,60 @@ class Splash:
             block_kv_dq=None if is_short else keys,
             use_fused_bwd_kernel=is_short,
         )
-        mask: splash.Mask = splash.FullMask(plain.lengths)
-        if plain.window != (None, None):
-            mask = splash.LocalMask(plain.lengths, plain.window, offset=0)
+        mask: splash.Mask = splash.FullMask(standard.lengths)
+        if standard.window != (None, None):
+            mask = splash.LocalMask(standard.lengths, standard.window, offset=0)
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * q.shape[1]),
             block_sizes=blocks,
-            attn_logits_soft_cap=plain.cap,
+            attn_logits_soft_cap=standard.cap,
         )
-        scaled = (q.astype(jnp.float32) * plain.scale).astype(q.dtype)  # It takes no scale.
-        return [plain.restored(jax.vmap(kernel)(scaled, k, v))]
+        scaled = (q.astype(jnp.float32) * standard.scale).astype(q.dtype)  # It takes no scale.
+        return [standard.restored(jax.vmap(kernel)(scaled, k, v))]
 
 
 @dataclasses.dataclass(frozen=True)
 class Cudnn:
     """cuDNN's fused attention."""
 
-    plain: Plain
+    standard: StandardAttention
     platform: ClassVar[str] = "cuda"
 
     def __post_init__(self) -> None:
-        plain = self.plain
-        if plain.dtype not in ("bfloat16", "float16"):
-            raise UnfusableError(f"it is in {plain.dtype}")
-        if plain.cap:
+        standard = self.standard
+        if standard.dtype not in ("bfloat16", "float16"):
+            raise UnfusableError(f"it is in {standard.dtype}")
+        if standard.cap:
             raise UnfusableError("its scores are soft-capped")
-        if len(set(plain.widths)) > 1 or plain.widths[0] not in _CUDNN_WIDTHS:
+        if len(set(standard.widths)) > 1 or standard.widths[0] not in _CUDNN_WIDTHS:
             raise UnfusableError("its heads need one width, a multiple of 8 up to 128")
-        if plain.window != (None, None) and (plain.window[1] != 0 or len(set(plain.lengths)) > 1):
+        if standard.window != (None, None) and (
+            standard.window[1] != 0 or len(set(standard.lengths)) > 1
+        ):
             raise UnfusableError("its mask is not that of causal self-attention")
 
-    def serves(self, context: mlir.LoweringRuleContext) -> bool:
-        return not _is_checked_map()  # JAX partitions it along the batch and the heads.
+    def supports(self, context: mlir.LoweringRuleContext) -> bool:
+        return not _in_checked_shard_map()  # JAX partitions it along the batch and the heads.
 
     def __call__(self, inputs: Sequence[Value]) -> list[Value]:
-        left, right = self.plain.window
-        q, k, v = (x.swapaxes(1, 2) for x in self.plain.operands(inputs))
+        left, right = self.standard.window
+        q, k, v = (x.swapaxes(1, 2) for x in self.standard.operands(inputs))
         # Under vmap, older JAX needs all three to be mapped. This zero is, if any of them is.
         zero = jnp.where(sum(x[0, 0, 0, 0] for x in (q, k, v)) > 0, 0, 0).astype(q.dtype)
         result = jax.nn.dot_product_attention(
             q + zero,
             k + zero,
             v + zero,
-            scale=self.plain.scale,
+            scale=self.standard.scale,
             is_causal=right == 0,
             local_window_size=None if left is None else (left, 0),
             implementation="cudnn",
         )
-        return [self.plain.restored(result.swapaxes(1, 2))]
+        return [self.standard.restored(result.swapaxes(1, 2))]
 
 
 def _check_types(program: Program) -> None:
-    """Neither kernel says how its result is sharded, or how it varies between devices."""
+    """Raises if the result's type needs a sharding, which neither kernel gives."""
     types = [node.aval for node in program.inputs]
     if any(aval.sharding.mesh.explicit_axes for aval in types):
         raise UnfusableError("its mesh has explicit axes")
@@ -130,19 +136,19 @@ def _check_types(program: Program) -> None:
         raise UnfusableError("its shard_map needs check_vma=False")
 
 
-def offered(
-    program: Program, known: Mapping[int, Known], settings: Settings
+def available(
+    program: Program, inputs: Mapping[int, InputBounds], settings: Settings
 ) -> tuple[tuple[Kernel, ...], str]:
-    """The kernels that can run a region of attention, and what to add to its note in the plan."""
+    """The kernels that can run a region of attention, and a remark on them for the plan."""
     if settings.fuse == "portable":
         return (), ""
     try:
         if settings.recompute == "off":
             raise UnfusableError("recompute='off' keeps the weights")
         _check_types(program)
-        plain = recognize(program, known)
+        standard = recognize(program, inputs)
         if settings.fuse == "cudnn":
-            return (Cudnn(plain),), ", or cuDNN on an NVIDIA GPU"
-        return (Splash(plain),), ", or splash attention on a TPU"
-    except UnfusableError as fault:
-        return (), f", not cuDNN: {fault}" if settings.fuse == "cudnn" else ""
+            return (Cudnn(standard),), ", or cuDNN on an NVIDIA GPU"
+        return (Splash(standard),), ", or splash attention on a TPU"
+    except UnfusableError as error:
+        return (), f", not cuDNN: {error}" if settings.fuse == "cudnn" else ""

@@ -13,12 +13,11 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jmp_scale._autocast import rounding
-from jmp_scale._autocast.fusion.axes import Labels
+from jmp_scale._autocast.fusion.axes import Tiling
 from jmp_scale._autocast.fusion.blocks import Group, over_blocks
 from jmp_scale._autocast.fusion.program import Tile
 from jmp_scale._autocast.fusion.scaled import Scaled, wide
@@ -26,6 +25,7 @@ from jmp_scale._autocast.matmul import MappedAxis
 from jmp_scale._autocast.rounding import Operand
 from jmp_scale._autocast.spec import Spec
 from jmp_scale._common.trees import is_inexact
+from jmp_scale._jaxpr.derivatives import nonzero, with_zeros
 from jmp_scale._jaxpr.walk import Aval, Value
 
 fused_p = core.Primitive("mixed_blocks")
@@ -38,34 +38,35 @@ class Kernel(Protocol):
     @property
     def platform(self) -> str: ...
 
-    def serves(self, context: mlir.LoweringRuleContext) -> bool: ...
+    def supports(self, context: mlir.LoweringRuleContext) -> bool: ...
 
     def __call__(self, inputs: Sequence[Value]) -> list[Value]: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class Schedule:
     """How a region is run.
 
     Attributes:
       block: Gives a block of each result from a block of each input. It is hashable.
       groups: The blocks.
-      inputs: The labels of the inputs.
-      outputs: Those of the results.
-      rounded: For an input that can be rounded once for all blocks: its matmul, and its side.
+      inputs: The tiling of each input.
+      outputs: The tiling of each result.
+      rounded: For each input that can be rounded once for all blocks, the matmul that reads it
+        and which operand it is.
       kernels: What some platforms run instead.
     """
 
     block: Callable[[Tile, Sequence[Value]], list[Value]]
     groups: tuple[Group, ...]
-    inputs: tuple[Labels, ...]
-    outputs: tuple[Labels, ...]
+    inputs: tuple[Tiling, ...]
+    outputs: tuple[Tiling, ...]
     rounded: tuple[tuple[Spec, int] | None, ...]
     kernels: tuple[Kernel, ...] = ()
 
 
 class Mode(enum.Enum):
-    FORWARD = enum.auto()  # Takes the saved values.
+    FORWARD = enum.auto()  # Takes the residuals, which are the rounded inputs.
     TANGENT = enum.auto()  # Takes those, and the tangents.
     BACKWARD = enum.auto()  # Takes those, zeros in place of the tangents, and the cotangents.
 
@@ -75,19 +76,19 @@ class _Call:
     """The primitive's parameter.
 
     Attributes:
-      form: The region.
+      schedule: The region.
       mode: What to compute.
-      scaled: For each input, whether a scale follows it among the saved values.
+      scaled: For each input, whether a scale follows it among the residuals.
       live: The inputs that have tangents.
-      floats: The results that have.
-      mapped: For each vmap, innermost first: which saved values and tangents have its axis.
+      inexact: The results that have tangents.
+      mapped: For each vmap, innermost first: which residuals and tangents have its axis.
     """
 
-    form: Form
+    schedule: Schedule
     mode: Mode
     scaled: tuple[bool, ...]
     live: tuple[int, ...] = ()
-    floats: tuple[int, ...] = ()
+    inexact: tuple[int, ...] = ()
     mapped: tuple[tuple[bool, ...], ...] = ()
 
     def __repr__(self) -> str:
@@ -95,43 +96,46 @@ class _Call:
 
     @property
     def saved(self) -> int:
+        """The number of residuals."""
         return len(self.scaled) + sum(self.scaled)
 
-    def labels(self) -> tuple[list[Labels], list[Labels]]:
-        """Those of the operands, and those of the results."""
-        pairs = zip(self.form.inputs, self.scaled, strict=True)
-        given = [x for labels, scaled in pairs for x in (labels, Labels())[: 1 + scaled]]
-        given += [self.form.inputs[i] for i in self.live]
+    def tilings(self) -> tuple[list[Tiling], list[Tiling]]:
+        """The tilings of the primitive's operands, and those of its results."""
+        pairs = zip(self.schedule.inputs, self.scaled, strict=True)
+        given = [x for tiling, scaled in pairs for x in (tiling, Tiling())[: 1 + scaled]]
+        given += [self.schedule.inputs[i] for i in self.live]
         given = [x.shifted(sum(level[i] for level in self.mapped)) for i, x in enumerate(given)]
-        results = [x.shifted(len(self.mapped)) for x in self.form.outputs]
+        results = [x.shifted(len(self.mapped)) for x in self.schedule.outputs]
         if self.mode is Mode.FORWARD:
             return given, results
-        results = [results[i] for i in self.floats]
-        return (
-            (given, results)
-            if self.mode is Mode.TANGENT
-            else (given + results, given[self.saved :])
-        )
+        results = [results[i] for i in self.inexact]
+        if self.mode is Mode.TANGENT:
+            return given, results
+        return given + results, given[self.saved :]
 
 
 def _on_block(
     call: _Call, run: Callable[[list[Value]], list[Value]], args: list[Value]
 ) -> list[Value]:
-    """Computes the call's mode for one block, of which `run` is the forward pass."""
+    """Computes the call's mode for one block, given `run`, the block's forward pass.
 
-    def nudged(*values: Value) -> list[Value]:
+    Rounded inputs have no useful derivative. So each is dequantized, a zero perturbation is added
+    to it, and the derivatives are taken with respect to the perturbations.
+    """
+
+    def perturbed(*values: Value) -> list[Value]:
         remaining = iter(values)
         inputs, operands = [], []
-        for is_scaled, rounded in zip(call.scaled, call.form.rounded, strict=True):
+        for is_scaled, rounded in zip(call.scaled, call.schedule.rounded, strict=True):
             x = Operand(next(remaining), next(remaining) if is_scaled else None)
             operands.append(x)
             inputs.append(x.exact() if rounded else x.values)
-        for i, nudge in zip(call.live, remaining, strict=True):
-            inputs[i] = inputs[i] + nudge
+        for i, perturbation in zip(call.live, remaining, strict=True):
+            inputs[i] = inputs[i] + perturbation
         pairs = zip(inputs, operands, strict=True)
         return run([x if operand.scale is None else Scaled(x, operand) for x, operand in pairs])
 
-    fun: Callable[..., list[Value]] = nudged
+    fun: Callable[..., list[Value]] = perturbed
     for level in call.mapped:
         fun = jax.vmap(fun, [0 if is_mapped else None for is_mapped in level])
     if call.mode is Mode.FORWARD:
@@ -139,37 +143,43 @@ def _on_block(
     saved, rest = args[: call.saved], args[call.saved :]
     zeros = [ad.zeros_like_aval(jax.typeof(x)) for x in rest[: len(call.live)]]
 
-    def floats(*nudges: Value) -> list[Value]:
-        results = fun(*saved, *nudges)
-        return [results[i] for i in call.floats]
+    def inexact_results(*perturbations: Value) -> list[Value]:
+        results = fun(*saved, *perturbations)
+        return [results[i] for i in call.inexact]
 
     if call.mode is Mode.TANGENT:
-        return jax.jvp(floats, zeros, rest)[1]
-    results, pull_back = jax.vjp(floats, *zeros)
+        return jax.jvp(inexact_results, zeros, rest)[1]
+    results, pull_back = jax.vjp(inexact_results, *zeros)
     cotangents = zip(rest[len(zeros) :], results, strict=True)
     grads = pull_back([c.astype(x.dtype) for c, x in cotangents])
-    return [_as_written(x, call.form.rounded[i]) for x, i in zip(grads, call.live, strict=True)]
+    return [
+        _in_result_dtype(x, call.schedule.rounded[i]) for x, i in zip(grads, call.live, strict=True)
+    ]
 
 
-def _as_written(grad: Value, reader: tuple[Spec, int] | None) -> Value:
-    """A block's gradient waits to be joined in the dtype that its matmul wrote."""
-    if reader is None:
+def _in_result_dtype(grad: Value, consumer: tuple[Spec, int] | None) -> Value:
+    """Casts a block's gradient to the dtype that its matmul wrote, until it is joined."""
+    if consumer is None:
         return grad
-    spec, side = reader
+    spec, side = consumer
     return grad.astype(spec.recipe.product(spec.roles[side]).result)
 
 
 def _compute(*args: Value, call: _Call, kernel: Kernel | None = None) -> list[Value]:
     if kernel:
-        return _typed(call, args, _on_block(call, lambda xs: kernel([*map(wide, xs)]), list(args)))
+        return _in_tangent_dtypes(
+            call, args, _on_block(call, lambda xs: kernel([*map(wide, xs)]), list(args))
+        )
     if call.mode is Mode.BACKWARD:  # Or XLA would keep the forward pass's blocks, to use them here.
         args = *map(lax.optimization_barrier, args[: call.saved]), *args[call.saved :]
-    block = lambda tile, parts: _on_block(call, functools.partial(call.form.block, tile), parts)
-    results = over_blocks(block, call.form.groups, list(args), *call.labels(), any(call.scaled))
-    return _typed(call, args, results)
+    block = lambda tile, parts: _on_block(call, functools.partial(call.schedule.block, tile), parts)
+    results = over_blocks(
+        block, call.schedule.groups, list(args), *call.tilings(), any(call.scaled)
+    )
+    return _in_tangent_dtypes(call, args, results)
 
 
-def _typed(call: _Call, args: Sequence[Value], results: list[Value]) -> list[Value]:
+def _in_tangent_dtypes(call: _Call, args: Sequence[Value], results: list[Value]) -> list[Value]:
     if call.mode is not Mode.BACKWARD:
         return results
     return [x.astype(like.dtype) for x, like in zip(results, args[call.saved :], strict=False)]
@@ -184,18 +194,20 @@ def _result_types(call: _Call, avals: tuple[Aval, ...], mesh: object) -> list[Av
 def _abstract_eval(*avals: Aval, call: _Call) -> Sequence[Aval]:
     if call.mode is Mode.BACKWARD:
         return avals[call.saved : call.saved + len(call.live)]
-    if call.mode is Mode.TANGENT and not call.mapped:  # Few tangents are run, so none is traced.
-        forward = _Call(call.form, Mode.FORWARD, call.scaled)
+    if (
+        call.mode is Mode.TANGENT and not call.mapped
+    ):  # It is usually transposed, so skip tracing it.
+        forward = _Call(call.schedule, Mode.FORWARD, call.scaled)
         types = _abstract_eval(*avals[: call.saved], call=forward)
-        return [types[i] for i in call.floats]
+        return [types[i] for i in call.inexact]
     return _result_types(call, avals, jax.sharding.get_abstract_mesh())
 
 
 def _lower(
     platform: str | None, context: mlir.LoweringRuleContext, *args: Value, call: _Call
 ) -> Value:
-    kernels = () if call.mode is Mode.TANGENT else call.form.kernels
-    kernel = next((k for k in kernels if k.platform == platform and k.serves(context)), None)
+    kernels = () if call.mode is Mode.TANGENT else call.schedule.kernels
+    kernel = next((k for k in kernels if k.platform == platform and k.supports(context)), None)
     return mlir.lower_fun(functools.partial(_compute, call=call, kernel=kernel))(context, *args)
 
 
@@ -247,33 +259,33 @@ ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
 
 
-def run(form: Form, inputs: Sequence[Value], recompute: bool) -> list[Value]:
+def run(schedule: Schedule, inputs: Sequence[Value], recompute: bool) -> list[Value]:
     """The region's results. With `recompute`, the backward pass gets only the inputs."""
     if not recompute:
-        return over_blocks(form.block, form.groups, list(inputs), form.inputs, form.outputs)
+        return over_blocks(
+            schedule.block, schedule.groups, list(inputs), schedule.inputs, schedule.outputs
+        )
 
     def forward(args: Sequence[Value]) -> tuple[list[Value], list[Value], _Call]:
         operands = [
             rounding.quantize(*rounded, Operand(x)) if rounded else Operand(x)
-            for x, rounded in zip(args, form.rounded, strict=True)
+            for x, rounded in zip(args, schedule.rounded, strict=True)
         ]
         saved = [x for operand in operands for x in operand if x is not None]
-        call = _Call(form, Mode.FORWARD, tuple(x.scale is not None for x in operands))
+        call = _Call(schedule, Mode.FORWARD, tuple(x.scale is not None for x in operands))
         return fused_p.bind(*saved, call=call), saved, call
 
     def rule(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         results, saved, call = forward(args)
         live = {
-            i: t.astype(jnp.float32) if form.rounded[i] else t
-            for i, t in enumerate(tangents)
-            if not isinstance(t, SymbolicZero) and is_inexact(t)
+            i: t.astype(jnp.float32) if schedule.rounded[i] else t
+            for i, t in nonzero(tangents).items()
+            if is_inexact(t)
         }
-        floats = tuple(i for i, x in enumerate(results) if is_inexact(x) and live)
-        call = dataclasses.replace(call, mode=Mode.TANGENT, live=tuple(live), floats=floats)
-        found = fused_p.bind(*saved, *live.values(), call=call) if floats else []
-        derivatives = dict(zip(floats, found, strict=True))
-        zero = functools.partial(zero_from_primal, symbolic_zeros=True)
-        return results, [derivatives[i] if i in floats else zero(x) for i, x in enumerate(results)]
+        inexact = tuple(i for i, x in enumerate(results) if is_inexact(x) and live)
+        call = dataclasses.replace(call, mode=Mode.TANGENT, live=tuple(live), inexact=inexact)
+        found = fused_p.bind(*saved, *live.values(), call=call) if inexact else []
+        return results, with_zeros(results, dict(zip(inexact, found, strict=True)))
 
     wrapped = jax.custom_jvp(lambda *args: forward(args)[0])
     wrapped.defjvp(rule, symbolic_zeros=True)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from jmp_scale._autocast.fusion import scaled
-from jmp_scale._autocast.fusion.axes import Labels
+from jmp_scale._autocast.fusion.axes import Tiling
 from jmp_scale._autocast.ops.bilinear import Forward
 from jmp_scale._autocast.picks import Pick
 from jmp_scale._autocast.spec import Spec
@@ -52,13 +52,13 @@ Params = tuple[tuple[str, Value], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """One equation, with the type and the labels of its whole result."""
+    """One equation. `args` are positions of nodes, and `aval` is the type of the whole result."""
 
     op: Op
     params: Params
     args: tuple[int, ...]
     aval: Aval
-    labels: Labels
+    tiling: Tiling
 
     @property
     def name(self) -> str:
@@ -66,14 +66,14 @@ class Node:
 
     @property
     def dimension_numbers(self) -> lax.DotDimensionNumbers:
-        """Those of a matmul."""
+        """The dimension numbers of a node that is a matmul."""
         op = self.op.op if isinstance(self.op, Spec) else None
         params: Params = op.params if isinstance(op, Forward) else self.params
         return dict(params)["dimension_numbers"]
 
     def shape(self, tile: Tile) -> tuple[int, ...]:
         shape = list(self.aval.shape)
-        for axis, span in zip(self.labels, tile, strict=True):
+        for axis, span in zip(self.tiling, tile, strict=True):
             if axis:
                 shape[axis.index] = axis.multiple(self.aval.shape) * span.length
         return tuple(shape)
@@ -95,6 +95,7 @@ class Program:
         return [values[i] for i in self.outputs]
 
     def needed(self, targets: Sequence[int], known: Sequence[int] = ()) -> list[int]:
+        """The nodes that must run to give the `targets`, if the `known` ones are given."""
         wanted = set(targets)
         for i in reversed(range(len(self.nodes))):
             if i in wanted and i not in known:
@@ -130,11 +131,11 @@ def _run(node: Node, tile: Tile, args: list[Value]) -> Value:
     assert isinstance(op, core.Primitive)
     params.update((key, shape) for key in ("shape", "new_sizes") if key in params)
     if op.name == "slice":
-        cut = {axis.index for axis in node.labels if axis}
+        cut = {axis.index for axis in node.tiling if axis}
         for key, bounds in (("start_indices", [0] * len(shape)), ("limit_indices", shape)):
             params[key] = tuple(bounds[i] if i in cut else n for i, n in enumerate(params[key]))
     result = op.bind(*args, **params)
-    for axis, span in zip(node.labels, tile, strict=True):
+    for axis, span in zip(node.tiling, tile, strict=True):
         if op.name == "iota" and axis and axis.index == params["dimension"]:
             start = span.start + (axis.window.start if axis.window else 0)
             result = (result.astype("int32") + start).astype(result.dtype)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from jmp_scale._autocast.matmul import matmul
+from jmp_scale._autocast.matmul import matmul, tangent_terms
 from jmp_scale._autocast.rounding import Operand
 from jmp_scale._autocast.spec import Spec
+from jmp_scale._jaxpr.derivatives import nonzero
 
 
 class Scaled(NamedTuple):
-    """A matmul reads only `rounded`. Derivatives belong to `wide`, which is the same in float32."""
+    """An operand in two forms. A matmul reads `rounded`, and derivatives flow through `wide`."""
 
     wide: jax.Array
     rounded: Operand | None
@@ -43,9 +43,6 @@ def _multiply(spec: Spec, left: Scaled, right: Scaled) -> jax.Array:
 def _(
     spec: Spec, primals: Sequence[Scaled], tangents: Sequence[Scaled]
 ) -> tuple[jax.Array, jax.Array]:
-    result, terms = _multiply(spec, *primals), []
-    for side, (tangent, _) in enumerate(tangents):
-        if not isinstance(tangent, SymbolicZero):
-            pair = [Operand(tangent) if i == side else _operand(x) for i, x in enumerate(primals)]
-            terms.append(matmul(spec.of_tangent(side), pair[0], pair[1]))
+    result, live = _multiply(spec, *primals), nonzero([tangent.wide for tangent in tangents])
+    terms = list(tangent_terms(spec, list(map(_operand, primals)), live))
     return result, functools.reduce(ad.add_tangents, terms or [0 * result])

@@ -15,12 +15,12 @@ from jmp_scale._autocast.fusion.scaled import Scaled
 from jmp_scale._autocast.rounding import Operand
 from jmp_scale._autocast.spec import Spec
 
-Reader = tuple[Spec, int] | None  # The matmul that takes the weights, and their side of it.
+Consumer = tuple[Spec, int] | None  # The matmul that takes the weights, and their side of it.
 Parts = tuple[Scaled, jax.Array, jax.Array]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def softmax(logits: jax.Array, axis: int, reader: Reader) -> Parts:
+def softmax(logits: jax.Array, axis: int, consumer: Consumer) -> Parts:
     """The weights, and two terms that add up to the logarithm of the sum of exponentials.
 
     They stay apart because the first may be a mask's -1e38, in which the second would be lost.
@@ -29,15 +29,15 @@ def softmax(logits: jax.Array, axis: int, reader: Reader) -> Parts:
     exponentials = jnp.exp(logits - shift)
     total = exponentials.sum(axis, keepdims=True)
     weights = exponentials / total
-    rounded = reader and rounding.quantize(*reader, Operand(weights))
+    rounded = consumer and rounding.quantize(*consumer, Operand(weights))
     return Scaled(weights, rounded), shift, jnp.log(total)
 
 
 @softmax.defjvp
 def _(
-    axis: int, reader: Reader, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    axis: int, consumer: Consumer, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[Parts, Parts]:
-    (weights, rounded), shift, rest = softmax(*primals, axis, reader)
+    (weights, rounded), shift, rest = softmax(*primals, axis, consumer)
     if rounded:
         rounded = rounded._replace(values=lax.optimization_barrier(rounded.values))
         weights = rounded.exact()

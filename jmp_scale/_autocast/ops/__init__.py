@@ -13,7 +13,7 @@ class Operation(Protocol):
         """The operation as a stack of matrix products."""
 
     def names(self, eqn: Eqn) -> dot.Names:
-        """Which axes run along each other, if the operation can have a scale for each row."""
+        """The names of its axes. They are empty if it cannot have a scale for each row."""
 
     def adapt(self, recipe: Recipe, eqn: Eqn, left: Role) -> Recipe:
         """The nearest recipe that the operation's kernels can follow."""

@@ -75,5 +75,5 @@ def _trace(op: Bilinear, avals: tuple[Aval, ...], mesh: jax.sharding.AbstractMes
 
 
 def core_equation(jaxpr: Jaxpr) -> Eqn:
-    """The one matmul in a traced description; the rest only moves axes."""
+    """The one matmul in a traced description. The other equations only move axes."""
     return next(eqn for eqn in jaxpr.eqns if eqn.primitive.name in MATMULS)

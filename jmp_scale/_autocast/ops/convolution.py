@@ -22,13 +22,13 @@ def names(eqn: Eqn) -> Names:
 
 
 def adapt(recipe: Recipe, eqn: Eqn, left: Role) -> Recipe:
-    """cuDNN writes the type that it reads; asked for a wider result, XLA widens the operands.
+    """Gives each product a result in its operands' dtype, with scales so that it cannot overflow.
 
-    So the result is made narrow, and the operands are scaled so that no sum can overflow it.
+    cuDNN writes the dtype that it reads. Asked for a wider result, XLA would widen the operands.
     """
     _, rows, depth, columns = sizes(eqn)
     window = length(aval_of(eqn.invars[1]).shape, eqn.params["dimension_numbers"].rhs_spec[2:])
-    # The number of terms in the product that gives each of the three.
+    # How many terms each product sums, by the role of its result.
     terms = {left: columns * window, Role(1 - left): rows, Role.OUTPUT: depth}
 
     def bounded(quantizer: Quantizer, role: Role) -> Quantizer:

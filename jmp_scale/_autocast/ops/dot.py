@@ -9,7 +9,8 @@ from jax import lax
 from jmp_scale._jaxpr.walk import Eqn, aval_of, nominal
 from jmp_scale._precision.recipes import Recipe, Role
 
-Names = tuple[tuple[int, ...], ...]  # For the axes of the two operands and the result.
+# A number for each axis of the two operands and the result, like the letters of an einsum.
+Names = tuple[tuple[int, ...], ...]
 
 
 class Sizes(NamedTuple):
@@ -29,6 +30,12 @@ def length(shape: Sequence[int], axes: Sequence[int]) -> int:
     return math.prod(nominal(shape[i]) for i in axes)
 
 
+def free_axes(numbers: lax.DotDimensionNumbers, side: int, ndim: int) -> list[int]:
+    """The axes of one operand that are neither contracted nor batch axes."""
+    contracted, batch = numbers
+    return [i for i in range(ndim) if i not in (*contracted[side], *batch[side])]
+
+
 def sizes(eqn: Eqn) -> Sizes:
     return sizes_along(eqn, eqn.params["dimension_numbers"])
 
@@ -36,17 +43,15 @@ def sizes(eqn: Eqn) -> Sizes:
 def sizes_along(
     eqn: Eqn, numbers: lax.DotDimensionNumbers, right_groups: Sequence[int] = ()
 ) -> Sizes:
-    (left_sum, right_sum), (left_batch, right_batch) = numbers
+    """The sizes under these dimension numbers. The axes `right_groups` count for nothing."""
+    contracted, batch = numbers
     left, right = (aval_of(v).shape for v in eqn.invars[:2])
-
-    def rest(shape: Sequence[int], *taken: int) -> int:
-        return length(shape, [i for i in range(len(shape)) if i not in taken])
-
+    columns = [i for i in free_axes(numbers, 1, len(right)) if i not in right_groups]
     return Sizes(
-        length(left, left_batch),
-        rest(left, *left_sum, *left_batch),
-        length(left, left_sum),
-        rest(right, *right_sum, *right_batch, *right_groups),
+        length(left, batch[0]),
+        length(left, free_axes(numbers, 0, len(left))),
+        length(left, contracted[0]),
+        length(right, columns),
     )
 
 
@@ -63,8 +68,8 @@ def names_along(
     right = [int(paired.get(i, ranks[0] + i)) for i in range(ranks[1])]
     result = [
         *map(int, left_batch),
-        *(i for i in range(ranks[0]) if i not in paired.values()),
-        *(name for i, name in enumerate(right) if i not in (*paired, *right_groups)),
+        *free_axes(numbers, 0, ranks[0]),
+        *(right[i] for i in free_axes(numbers, 1, ranks[1]) if i not in right_groups),
     ]
     groups = [ranks[0] + ranks[1]] * (ranks[2] - len(result))
     return tuple(range(ranks[0])), tuple(right), (*groups, *result)

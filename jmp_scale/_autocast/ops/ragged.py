@@ -1,8 +1,8 @@
 """`ragged_dot_general`, which `ragged_dot` calls. Its third operand holds the group sizes.
 
 One axis of the left operand is cut into groups. If that axis is free, each group has its own slice
-of the right operand. If it is summed, each group has its own slice of the result. If it is a batch
-axis, the groups change nothing.
+of the right operand. If it is contracted, each group has its own slice of the result. If it is a
+batch axis, the groups change nothing.
 """
 
 import dataclasses
@@ -29,25 +29,25 @@ def names(eqn: Eqn) -> dot.Names:
 
 
 def adapt(recipe: Recipe, eqn: Eqn, left: Role) -> Recipe:
-    """A rotation would mix the rows of neighbouring groups."""
+    """Drops any Hadamard rotation, which would mix the rows of neighbouring groups."""
     return recipe.map(lambda quantizer, _: dataclasses.replace(quantizer, is_rotated=False))
 
 
 def _grouped_axes(eqn: Eqn, left_rank: int) -> list[tuple[int, ...]]:
     """For each operand and the result: the leading axes of the group sizes, then the ragged one."""
     numbers = eqn.params["ragged_dot_dimension_numbers"]
-    (summed, batch), (ragged,) = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
+    (contracted, batch), (ragged,) = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
     if ragged in batch[0]:
         return [(), (), ()]
-    if ragged in summed[0]:
-        count = summed[0].index(ragged) + 1
-        return [*((*batch[side], *summed[side][:count]) for side in (0, 1)), ()]
-    free = [i for i in range(left_rank) if i not in (*summed[0], *batch[0])]
+    if ragged in contracted[0]:
+        count = contracted[0].index(ragged) + 1
+        return [*((*batch[side], *contracted[side][:count]) for side in (0, 1)), ()]
+    free = dot.free_axes(numbers.dot_dimension_numbers, 0, left_rank)
     left = *batch[0], *free[: free.index(ragged) + 1]
     return [left, (), tuple(range(len(left)))]
 
 
-# As jitted calls, two maskings of one value are seen to be the same, and it is rounded once.
+# It is jitted so that two maskings of one value are equal equations, which are then merged.
 @functools.partial(jax.jit, static_argnums=0)
 def _masked(axes: tuple[int, ...], x: jax.Array, group_sizes: jax.Array) -> jax.Array:
     total = group_sizes.sum(-1, keepdims=True, dtype=jnp.int32)

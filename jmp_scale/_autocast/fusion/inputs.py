@@ -1,4 +1,4 @@
-"""What is known at trace time of a region's inputs, even of a mask that a caller built."""
+"""Bounding a region's inputs at trace time, even a mask that is built outside its body."""
 
 import dataclasses
 import functools
@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend import core
 
 from jmp_scale._autocast.fusion import bounds
-from jmp_scale._autocast.fusion.axes import Labels
-from jmp_scale._autocast.fusion.bounds import Bounds, Known, Spans
+from jmp_scale._autocast.fusion.axes import Tiling
+from jmp_scale._autocast.fusion.bounds import Bounds, InputBounds, Spans
 from jmp_scale._autocast.fusion.graph import graph_of
 from jmp_scale._autocast.fusion.program import Program
 from jmp_scale._autocast.fusion.region import Builder, Region
@@ -19,40 +19,41 @@ from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, opened
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """A body, and the equation that calls it with the frame of that equation, if there is one."""
+    """A body in the call stack. `caller` is the equation that calls it, and its frame."""
 
     jaxpr: Jaxpr
     caller: tuple[Eqn, "Frame"] | None = None
 
-    def known(self, builder: Builder) -> dict[int, Known]:
-        """For each input that the builder has found, what bounds it. Nothing is read until then."""
+    def input_bounds(self, builder: Builder) -> dict[int, InputBounds]:
+        """A function that bounds each of the builder's inputs. It does no work until called."""
         pairs = zip(builder.inputs, Program(tuple(builder.nodes), ()).inputs, strict=True)
         return {
-            i: functools.partial(self._of_input, atom, node.labels)
+            i: functools.partial(self._of_input, atom, node.tiling)
             for i, (atom, node) in enumerate(pairs)
         }
 
-    def _of_input(self, atom: Atom, labels: Labels, spans: Spans) -> Bounds:
+    def _of_input(self, atom: Atom, tiling: Tiling, spans: Spans) -> Bounds:
         constants = dict(
             zip(opened(self.jaxpr).constvars, walk.consts_of(self.jaxpr), strict=False)
         )
         value = atom.val if isinstance(atom, core.Literal) else constants.get(atom)
         if value is not None and not isinstance(value, jax.core.Tracer):
-            return bounds.of_constant(np.asarray(value), labels, spans)
-        given = _operands(self.caller[0], self.jaxpr) if self.caller else {}
-        if not self.caller or not walk.is_var(atom) or atom not in given:
+            return bounds.of_constant(np.asarray(value), tiling, spans)
+        if self.caller is None or not walk.is_var(atom):
             return bounds.ANY
-        return self.caller[1]._of_atom(given[atom], labels, spans)
+        call, outer = self.caller
+        given = _operands(call, self.jaxpr)
+        return outer._of_atom(given[atom], tiling, spans) if atom in given else bounds.ANY
 
-    def _of_atom(self, atom: Atom, labels: Labels, spans: Spans) -> Bounds:
+    def _of_atom(self, atom: Atom, tiling: Tiling, spans: Spans) -> Bounds:
         builder = Builder(graph_of(self.jaxpr), Region([], {}, []), {}, ())
-        target = builder.node(atom, labels)
+        target = builder.node(atom, tiling)
         program = Program(tuple(builder.nodes), (target,))
-        return bounds.bounds(program, target, spans, {}, self.known(builder))
+        return bounds.bounds(program, target, spans, {}, self.input_bounds(builder))
 
 
 def _operands(call: Eqn, body: Jaxpr) -> dict[Var, Atom]:
-    """The operands that a body gets whole and unchanged, by its own names for them."""
+    """For each input of a body that is one of the call's operands unchanged, that operand."""
     name, inputs = walk.kind(call), opened(body).invars
     if name not in p.BODY_PARAMS:
         return {}

@@ -1,4 +1,4 @@
-"""Proving that a region is textbook attention, which a platform's kernel can then compute."""
+"""Proving that a region is standard attention, which a platform's kernel can then compute."""
 
 import dataclasses
 import math
@@ -11,14 +11,12 @@ from numpy.typing import ArrayLike
 
 from jmp_scale._autocast.fusion import attention
 from jmp_scale._autocast.fusion.axes import UnfusableError
-from jmp_scale._autocast.fusion.bounds import Bounds, Known, bounds
+from jmp_scale._autocast.fusion.bounds import Bounds, InputBounds, bounds
 from jmp_scale._autocast.fusion.program import Input, Node, Program, Span, Tile
 from jmp_scale._autocast.spec import Spec
 from jmp_scale._jaxpr.walk import Value
 
-_SCORES = Bounds.of(-1e6, 1e6)  # Assumed, so that adding -1e9 is known to mask a score.
-_UNDERFLOW = 200
-_ONE = Tile(Span(0, 1), Span(0, 1))
+_ONE_ELEMENT = Tile(Span(0, 1), Span(0, 1))
 _KEEPS_ORDER = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy", "pvary"}
 _NOT_A_BAND = "it has a bias, or a mask that is neither causal nor a fixed window"
 
@@ -31,12 +29,12 @@ class Layout(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plain:
+class StandardAttention:
     """`softmax(cap * tanh(scale * q @ k.T / cap)) @ v`, over a band of keys.
 
     Attributes:
-      positions: Those of q, k and v among the region's inputs.
-      layouts: Those of q, k, v and the result.
+      positions: Where q, k and v are among the region's inputs.
+      layouts: How q, k, v and the result are laid out.
       result: The result's own shape and dtype.
       dtype: What the matmuls read.
       scale: The factor of the scores.
@@ -58,7 +56,7 @@ class Plain:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Those of the keys and of the values."""
+        """The size of a key's head, and of a value's."""
         return self.layouts[1].shape[3], self.layouts[2].shape[3]
 
     def operands(self, inputs: Sequence[Value]) -> list[Value]:
@@ -72,15 +70,15 @@ class Plain:
 
 @dataclasses.dataclass(frozen=True)
 class _Prober:
-    """Bounds a node on stretches of keys, each within one row."""
+    """Bounds a node on ranges of keys, from `first` to `last`, each in one of the `rows`."""
 
     program: Program
     scores: int
-    known: Mapping[int, Known]
+    inputs: Mapping[int, InputBounds]
 
     def __call__(self, node: int, rows: ArrayLike, first: ArrayLike, last: ArrayLike) -> Bounds:
         spans = Bounds.of(rows, rows), Bounds.of(first, last)
-        return bounds(self.program, node, spans, {self.scores: _SCORES}, self.known)
+        return bounds(self.program, node, spans, {self.scores: attention.SCORE_BOUNDS}, self.inputs)
 
 
 def _path(program: Program, start: int, end: int) -> list[int]:
@@ -110,7 +108,7 @@ def _band(probe: _Prober, logits: int, queries: int, keys: int) -> tuple[int, in
     if not seen.size or seen[0] + queries > keys or seen[-1] < 0:
         raise UnfusableError("a row may be wholly masked")
     first, last = np.maximum(rows + seen[0], 0), np.minimum(rows + seen[-1], keys - 1)
-    floor = probe(logits, rows, first, last).low.min() - _UNDERFLOW
+    floor = probe(logits, rows, first, last).low.min() - attention.UNDERFLOW
     for start, stop in ((0 * rows, first - 1), (last + 1, 0 * rows + keys - 1)):
         some = start <= stop
         if (
@@ -124,7 +122,7 @@ def _band(probe: _Prober, logits: int, queries: int, keys: int) -> tuple[int, in
 def _scale_and_cap(
     probe: _Prober, path: Sequence[int], inside: Sequence[np.ndarray]
 ) -> tuple[float, float | None]:
-    """Reads each step from the scores to the logits. Samples could miss a clip between them."""
+    """Reads them off the steps from the scores to the logits, as sampling could miss a clip."""
 
     def fixed(node: int, otherwise: str) -> float:
         low, high = probe(node, *inside)
@@ -166,11 +164,11 @@ def _element(program: Program, dot: Node) -> str:
 
 
 def _axes(program: Program, dot: Node, side: int) -> tuple[list[int], list[int], list[int]]:
-    """An operand's batch axes, its other axes but for the rows and keys, and its summed axes."""
+    """An operand's batch axes, its free axes but the rows and keys, and its contracted axes."""
     node = program.nodes[dot.args[side]]
-    summed, batch = (list(map(int, pair[side])) for pair in dot.dimension_numbers)
-    taken = {*batch, *summed, *(axis.index for axis in node.labels if axis)}
-    return batch, [i for i in range(node.aval.ndim) if i not in taken], summed
+    contracted, batch = (list(map(int, pair[side])) for pair in dot.dimension_numbers)
+    taken = {*batch, *contracted, *(axis.index for axis in node.tiling if axis)}
+    return batch, [i for i in range(node.aval.ndim) if i not in taken], contracted
 
 
 def _heads(node: Node, batch: Sequence[int], groups: Sequence[int], *last: list[int]) -> Layout:
@@ -184,19 +182,19 @@ def _layouts(program: Program, path: Sequence[int]) -> tuple[list[Node], tuple[L
     """The nodes of q, k and v, and their layouts and the result's, from the scores' path."""
     nodes = program.nodes
     first, last = nodes[path[0]], nodes[program.outputs[0]]
-    query, weight = int(not nodes[first.args[0]].labels.row), last.args.index(path[-1])
+    query, weight = int(not nodes[first.args[0]].tiling.row), last.args.index(path[-1])
     q, k, v = (nodes[i] for i in (first.args[query], first.args[1 - query], last.args[1 - weight]))
-    odd = UnfusableError("its heads are laid out in an unusual way")
-    cut = [(axis, node) for node in (q, k, v, last) for axis in node.labels if axis]
+    unusual = UnfusableError("its heads are laid out in an unusual way")
+    cut = [(axis, node) for node in (q, k, v, last) for axis in node.tiling if axis]
     if len(cut) != 4 or any(a.window or a.multiple(node.aval.shape) > 1 for a, node in cut):
-        raise odd
+        raise unusual
     q_at, k_at, v_at, result_at = ([axis.index] for axis, _ in cut)
     q_batch, groups, q_width = _axes(program, first, query)
     k_batch, k_groups, k_width = _axes(program, first, 1 - query)
     w_batch, w_groups, _ = _axes(program, last, weight)
-    v_batch, v_width, v_summed = _axes(program, last, 1 - weight)
-    if v_summed != v_at or not all(isinstance(x.op, Input) for x in (q, k, v)):
-        raise odd
+    v_batch, v_width, v_contracted = _axes(program, last, 1 - weight)
+    if v_contracted != v_at or not all(isinstance(x.op, Input) for x in (q, k, v)):
+        raise unusual
     # A matmul's result has its batch axes, then its left operand's, and then its right one's.
     count, rank = len(v_batch), last.aval.ndim
     width = list(range(count, count + len(v_width)) if weight else range(rank - len(v_width), rank))
@@ -207,21 +205,23 @@ def _layouts(program: Program, path: Sequence[int]) -> tuple[list[Node], tuple[L
         _heads(v, v_batch, [], v_at, v_width),
         _heads(last, range(count), others, result_at, width),
     )
-    # Each head is followed by its number, to see that it meets the values in the same place.
-    heads = numbers = np.arange(math.prod(first.shape(_ONE))).reshape(first.shape(_ONE))
+    # The heads are numbered and put through the same moves, to check that none changes its place.
+    heads = numbers = np.arange(math.prod(first.shape(_ONE_ELEMENT))).reshape(
+        first.shape(_ONE_ELEMENT)
+    )
     for node in (nodes[i] for i in path[1:]):
         params = dict(node.params)
         order = params.get("permutation") or (node.name == "reshape" and params["dimensions"])
-        heads = heads.transpose(order or range(heads.ndim)).reshape(node.shape(_ONE))
+        heads = heads.transpose(order or range(heads.ndim)).reshape(node.shape(_ONE_ELEMENT))
     rest = [i for i in range(heads.ndim) if i not in w_batch + w_groups]
     is_in_order = (heads.transpose(w_batch + w_groups + rest).ravel() == numbers.ravel()).all()
     is_shared = any(k.aval.shape[i] > 1 for i in k_groups)
     if not is_in_order or is_shared or layouts[1].shape[:3] != layouts[2].shape[:3]:
-        raise odd
+        raise unusual
     return [q, k, v], layouts
 
 
-def recognize(program: Program, known: Mapping[int, Known]) -> Plain:
+def recognize(program: Program, inputs: Mapping[int, InputBounds]) -> StandardAttention:
     """Describes the region, or raises an `UnfusableError` that says what no kernel computes."""
     nodes, softmax = program.nodes, attention.find_softmax(program)
     if not softmax or len(found := attention.scores(program)) != 1:
@@ -235,13 +235,13 @@ def recognize(program: Program, known: Mapping[int, Known]) -> Plain:
         raise UnfusableError("its weights are changed after the softmax, as by dropout")
     if len(dtypes := {_element(program, dot) for dot in (nodes[scores], result)}) > 1:
         raise UnfusableError("its matmuls have different dtypes")
-    queries, keys = (axis.length for axis in nodes[scores].labels if axis)
-    probe, rows = _Prober(program, scores, known), np.arange(queries)
+    queries, keys = (axis.length for axis in nodes[scores].tiling if axis)
+    probe, rows = _Prober(program, scores, inputs), np.arange(queries)
     low, high = _band(probe, softmax.logits, queries, keys)
     inside = rows, np.maximum(rows + low, 0), np.minimum(rows + high, keys - 1)
     scale, cap = _scale_and_cap(probe, head, inside)
     operands, layouts = _layouts(program, head + tail)
-    return Plain(
+    return StandardAttention(
         positions=tuple(x.op.position for x in operands if isinstance(x.op, Input)),
         layouts=layouts,
         result=(result.aval.shape, result.aval.dtype),

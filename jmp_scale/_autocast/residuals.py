@@ -1,8 +1,8 @@
-"""Choosing which forward values the backward pass gets from memory.
+"""Choosing the residuals: the forward values that the backward pass reads from memory.
 
-It can compute a value again if that fuses into the kernels that read it. Among all the sets of
-values from which the rest follow, the one of fewest bytes is a minimum cut of the dataflow graph,
-between the values that cannot be recomputed and those that the backward pass needs.
+The backward pass can recompute a value if that work fuses into the kernels that read it. Of all the
+sets of residuals from which the rest follow, the smallest in bytes is a minimum cut of the dataflow
+graph, between the values that cannot be recomputed and those that the backward pass needs.
 """
 
 import collections
@@ -22,9 +22,9 @@ from jmp_scale._precision.recipes import Role
 
 # A value is not recomputed if that reads more bytes than this for each of its elements. Otherwise
 # every layer would add up the whole residual stream again.
-_MOST_READ = 5
+_MOST_BYTES_READ = 5
 # Saving a value that a fusion would have kept in registers also costs its writing.
-_UNWRITTEN = 1.25
+_WRITE_PENALTY = 1.25
 # A smaller weight's narrow copy is saved, as a second cast would cost a kernel and save nothing.
 _LARGE_WEIGHT = 2**20
 _UNLIMITED = 2**30  # SciPy's capacities are int32.
@@ -52,7 +52,7 @@ def _input_of(eqn: Eqn) -> Atom:
 
 
 def _expanding(eqns: Sequence[Eqn]) -> set[Eqn]:
-    """The matmuls whose results, with those of others on the same input, outgrow that input."""
+    """The matmuls whose results, added to those of others on the same input, exceed its size."""
     readers = collections.defaultdict(list)
     for eqn in eqns:
         if eqn.primitive is matmul_p and is_var(operand := _input_of(eqn)):
@@ -61,12 +61,15 @@ def _expanding(eqns: Sequence[Eqn]) -> set[Eqn]:
     return {eqn for var in filter(grows, readers) for eqn in readers[var]}
 
 
-def _is_named(eqn: Eqn, settings: Settings) -> bool:
+def _is_kept_by_name(eqn: Eqn, settings: Settings) -> bool:
     return walk.kind(eqn) == p.CHECKPOINT_NAME and walk.params(eqn)["name"] in settings.keep
 
 
 def _compares_floats(eqn: Eqn) -> bool:
-    """Another fusion may round differently, and then no element would equal its row's maximum."""
+    """Whether this is a comparison of floats, which is never recomputed.
+
+    Another fusion may round differently, and then no element would equal its row's maximum.
+    """
     is_comparison = walk.kind(eqn) in p.COMPARISONS
     return is_comparison and jnp.issubdtype(walk.aval_of(eqn.invars[0]).dtype, jnp.inexact)
 
@@ -83,7 +86,7 @@ def _recomputable(eqns: Sequence[Eqn], settings: Settings) -> list[Eqn]:
         inputs = list(filter(is_var, eqn.invars))
         if eqn in matmuls:
             found.append(eqn)
-        if not _is_fusible(eqn) or _is_named(eqn, settings) or _compares_floats(eqn):
+        if not _is_fusible(eqn) or _is_kept_by_name(eqn, settings) or _compares_floats(eqn):
             continue
         elements = max(map(size, eqn.outvars), default=0)
         read: dict[Var, float] = {}
@@ -91,14 +94,17 @@ def _recomputable(eqns: Sequence[Eqn], settings: Settings) -> list[Eqn]:
             share = min(1, elements / max(size(var), 1))  # Slices and gathers read only a part.
             for stored, count in reads.get(var, {var: _saved_bytes(var)}).items():
                 read[stored] = max(read.get(stored, 0), count * share)
-        if sum(read.values()) <= _MOST_READ * elements or len(inputs) < 2:
+        if sum(read.values()) <= _MOST_BYTES_READ * elements or len(inputs) < 2:
             reads.update(dict.fromkeys(eqn.outvars, read))
             found.append(eqn)
     return found
 
 
 def _saves_weights(settings: Settings) -> bool:
-    """A one-byte copy that serves both passes is cheaper to hold than float32 is to read again."""
+    """Whether the weights' narrow copies are saved, and not cast again from float32.
+
+    A one-byte copy that serves both passes costs less than reading the float32 weight again.
+    """
     quantizer = settings.recipe.forward.operands[Role.WEIGHT] if settings.recipe else None
     is_shared = quantizer is not None and quantizer.bytes == 1 and quantizer.group == "tensor"
     return is_shared and settings.recompute != "matmuls"
@@ -115,17 +121,17 @@ def choose(
       weights: Inputs that stay in memory in any case.
       settings: They give the `recompute` level and the names to `keep`.
     """
-    again = needed_for(_recomputable(eqns, settings), needed)
-    sources = free_variables(again, needed)
+    recomputed = needed_for(_recomputable(eqns, settings), needed)
+    sources = free_variables(recomputed, needed)
     is_kernel = lambda eqn: not _is_fusible(eqn) and walk.kind(eqn) not in p.REDUCTIONS
     written = {*sources, *(v for e in filter(is_kernel, eqns) for v in e.invars if is_var(v))}
     free = {v for v in weights if nbytes(v) >= _LARGE_WEIGHT and not _saves_weights(settings)}
-    free.update(eqn.outvars[0] for eqn in eqns if _is_named(eqn, settings))
+    free.update(eqn.outvars[0] for eqn in eqns if _is_kept_by_name(eqn, settings))
     costs = {
-        v: 0 if v in free else _saved_bytes(v) * (1 if v in written else _UNWRITTEN)
-        for v in (*sources, *(v for eqn in again for v in eqn.outvars))
+        v: 0 if v in free else _saved_bytes(v) * (1 if v in written else _WRITE_PENALTY)
+        for v in (*sources, *(v for eqn in recomputed for v in eqn.outvars))
     }
-    edges = [(a, b) for eqn in again for a in eqn.invars if is_var(a) for b in eqn.outvars]
+    edges = [(a, b) for eqn in recomputed for a in eqn.invars if is_var(a) for b in eqn.outvars]
     return _minimum_cut(costs, edges, sources, needed)
 
 
@@ -149,6 +155,8 @@ def _minimum_cut(
     capacity |= {(node[v] + 1, 1): _UNLIMITED for v in sinks}
     values, pairs = np.array([*capacity.values()], np.int32), np.array([*capacity], np.int32)
     graph = csr_array((values, tuple(pairs.T)), shape=(2 + 2 * len(node),) * 2)
-    spare = (graph - csgraph.maximum_flow(graph, 0, 1).flow) > 0
-    late = set(csgraph.breadth_first_order(spare.T, 1, return_predecessors=False).tolist())
-    return [v for v, i in node.items() if i + 1 in late and i not in late]
+    residual_graph = (graph - csgraph.maximum_flow(graph, 0, 1).flow) > 0
+    sink_side = set(
+        csgraph.breadth_first_order(residual_graph.T, 1, return_predecessors=False).tolist()
+    )
+    return [v for v, i in node.items() if i + 1 in sink_side and i not in sink_side]
