@@ -1,35 +1,35 @@
-"""`calibrate`."""
+"""`calibrate`: measuring each matmul's error, searching for a mix, and verifying it."""
 
 import math
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
 
 from jmp_scale._autocast.report import make_plan
-from jmp_scale._calibrate.measure import HOPELESS, Squares, measure
+from jmp_scale._calibrate.call import Call, trace_call
+from jmp_scale._calibrate.matmuls import POLICY, Gemm, Matmul, Mix, changed_matmuls, overrides_for
+from jmp_scale._calibrate.measure import HUGE, SquaredErrors, measure
 from jmp_scale._calibrate.probe import Probe
 from jmp_scale._calibrate.progress import Stages, stages_shown
 from jmp_scale._calibrate.report import Calibration, Contribution
 from jmp_scale._calibrate.search import Search
-from jmp_scale._calibrate.subject import Subject, subject_of
-from jmp_scale._calibrate.units import POLICY, Mix, Slot, Unit, overrides_for, units_of
 from jmp_scale._common.trees import PyTree
+from jmp_scale._diagnose.reference import TOLERANCE, check_tolerance
 from jmp_scale._diagnose.trained import Argnums
 from jmp_scale._precision.policy import Policy, as_policy, format_of
 from jmp_scale._precision.recipes import PASSES
 
 _AIM = 0.9  # The part of the tolerance that a mix may use. The rest is left for other batches.
-_ATTEMPTS = 3  # Each compiles the mix that it found. After them comes the widest.
+_ATTEMPTS = 3  # How many mixes are verified before the widest is taken. Each is compiled.
 # The work to spend on measuring, in FLOPs. Rounding an input's element costs about _ROUNDING.
 _WORK, _ROUNDING = 1e12, 500
-_LEAST_RUNS, _MOST_RUNS = 12, 2000
+_MIN_RUNS, _MAX_RUNS = 12, 2000
 
 
 def calibrate(
     fun: Callable[..., PyTree],
     *args: PyTree,
     policy: Policy | str,
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     argnums: Argnums | None = 0,
     has_aux: bool = False,
     progress: bool = True,
@@ -85,80 +85,87 @@ def calibrate(
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, got {fun!r}. Call calibrate(loss, *args, ...).")
-    is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
-    if not is_number or not 0 < tolerance < math.inf:
-        raise ValueError(f"tolerance must be a positive share, such as 0.05, got {tolerance!r}.")
-    subject = subject_of(fun, args, as_policy(policy), argnums, has_aux)
+    check_tolerance(tolerance)
+    call = trace_call(fun, args, as_policy(policy), argnums, has_aux)
     with stages_shown(progress) as stages:
-        report = _calibrated(subject, float(tolerance), stages)
+        report = _calibrated(call, float(tolerance), stages)
     if not report.met:
         warnings.warn(report.verdict(), stacklevel=2)
     return report
 
 
-def _probed(subject: Subject, units: Sequence[Unit]) -> tuple[Subject, Probe]:
+def _make_probe(call: Call, matmuls: Sequence[Matmul]) -> tuple[Call, Probe]:
+    """Probes the gradient, or the output if JAX cannot differentiate the call."""
     try:
-        return subject, Probe(subject, units)
+        return call, Probe(call, matmuls)
     except (NotImplementedError, ValueError):
-        # JAX has no reverse derivative for a while loop or a callback. Any other fault recurs.
-        return subject.by_output(), Probe(subject.by_output(), units)
+        # A while loop or a callback has no reverse derivative. Any other error is raised again.
+        call = call.by_output()
+        return call, Probe(call, matmuls)
 
 
-def _calibrated(subject: Subject, tolerance: float, stages: Stages) -> Calibration:
+def _run_budget(call: Call, matmuls: Sequence[Matmul], probe: Probe) -> int:
+    """How many runs of the probe to spend on measuring."""
+    work = sum(matmuls[gemm.matmul].flops for gemm in probe.gemms)
+    work += _ROUNDING * sum(x.size for x in call.program.inputs)
+    return int(min(max(_WORK / (work + 1), _MIN_RUNS), _MAX_RUNS))
+
+
+def _calibrated(call: Call, tolerance: float, stages: Stages) -> Calibration:
     stages.start("Compiling, and running in float32")
-    units = units_of(subject)
-    subject, probe = _probed(subject, units)
-    policy_error = probe.error(dict.fromkeys(probe.slots, POLICY))
-    work = sum(units[slot.unit].flops for slot in probe.slots)
-    work += _ROUNDING * sum(x.size for x in subject.program.inputs)
-    runs = int(min(max(_WORK / (work + 1), _LEAST_RUNS), _MOST_RUNS))
-    squares = measure(probe, units, runs, stages)
-    search = Search(units, squares, lambda mix: stages.step(probe.error(mix)))
+    matmuls = changed_matmuls(call)
+    call, probe = _make_probe(call, matmuls)
+    policy_error = probe.error(dict.fromkeys(probe.gemms, POLICY))
+    runs = _run_budget(call, matmuls, probe)
+    squares = measure(probe, matmuls, runs, stages)
+    search = Search(matmuls, squares, lambda mix: stages.advance(probe.error(mix)))
 
-    def verified(mix: Mix) -> float:
+    def real_error(mix: Mix) -> float:
         stages.start("Verifying the mix under autocast")
-        return probe.distance(subject.run(overrides_for(units, mix, subject.has_gradient)))
+        return probe.reference.error(call.run(overrides_for(matmuls, mix, call.has_gradient)))
 
-    # `unseen` is the square of what the probe misses, such as the rounding of a bfloat16 model.
-    mix, error, unseen = None, math.inf, 0.0
+    mix, error = None, math.inf
+    missed = 0.0  # The squared error that the probe does not see, such as a model's own rounding.
     for attempt in range(_ATTEMPTS + 1):
-        room = (_AIM ** max(attempt, 1) * tolerance) ** 2 - unseen
+        allowed = (_AIM ** max(attempt, 1) * tolerance) ** 2 - missed
         if attempt == 0 and policy_error <= tolerance:
             found = search.narrowest
-        elif attempt == _ATTEMPTS or room <= 0:
+        elif attempt == _ATTEMPTS or allowed <= 0:
             found = search.widest
         else:
-            stages.start("Searching for the cheapest mix", search.runs(runs // 6))
-            found = search.cheapest(math.sqrt(room), runs // 6)
+            stages.start("Searching for the cheapest mix", search.max_runs(runs // 6))
+            found = search.cheapest(math.sqrt(allowed), runs // 6)
         if found != mix:
-            mix, error = found, verified(found)
+            mix, error = found, real_error(found)
             if error <= tolerance:
                 break
-            unseen = max(unseen, error**2 - probe.error(mix) ** 2)
+            missed = max(missed, error**2 - probe.error(mix) ** 2)
     assert mix is not None
-    overrides = overrides_for(units, mix, subject.has_gradient)
-    shares = make_plan(subject.plan(subject.settings(overrides))).shares
+    overrides = overrides_for(matmuls, mix, call.has_gradient)
+    shares = make_plan(call.program.plan(call.settings(overrides))).shares
     return Calibration(
         error=error,
-        share=shares.get(format_of(subject.policy), 0.0),
+        share=shares.get(format_of(call.policy), 0.0),
         overrides=overrides,
         shares=shares,
         policy_error=policy_error if overrides else error,
         tolerance=tolerance,
-        judged_by="gradient" if subject.has_gradient else "output",
-        policy=subject.policy,
-        contributions=tuple(_row(units[slot.unit], slot, squares, mix) for slot in probe.slots),
+        judged_by="gradient" if call.has_gradient else "output",
+        policy=call.policy,
+        contributions=tuple(
+            _contribution(matmuls[gemm.matmul], gemm, squares, mix) for gemm in probe.gemms
+        ),
     )
 
 
-def _row(unit: Unit, slot: Slot, squares: Squares, mix: Mix) -> Contribution:
-    square = squares[slot, POLICY]
+def _contribution(matmul: Matmul, gemm: Gemm, squares: SquaredErrors, mix: Mix) -> Contribution:
+    square = squares[gemm, POLICY]
     return Contribution(
-        pattern=unit.pattern,
-        module=unit.module,
-        line=unit.line,
-        pass_name=PASSES[slot.step],
-        flops=unit.flops,
-        error=math.sqrt(square) if square < math.sqrt(HOPELESS) else math.inf,
-        format=unit.format(slot.step, mix[slot]),
+        pattern=matmul.pattern,
+        module=matmul.module,
+        line=matmul.line,
+        pass_name=PASSES[gemm.pass_index],
+        flops=matmul.flops,
+        error=math.sqrt(square) if square < math.sqrt(HUGE) else math.inf,
+        format=matmul.format(gemm.pass_index, mix[gemm]),
     )

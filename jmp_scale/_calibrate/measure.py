@@ -7,72 +7,79 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from jmp_scale._calibrate.matmuls import FULL, Gemm, Matmul
 from jmp_scale._calibrate.probe import Probe
 from jmp_scale._calibrate.progress import Stages
-from jmp_scale._calibrate.units import FULL, Slot, Unit
 
-Squares = dict[tuple[Slot, int], float]  # The square of a slot's error at a level.
+SquaredErrors = dict[tuple[Gemm, int], float]  # By GEMM and level.
 
-HOPELESS = 1e30  # It stands for infinity, in sums and differences.
+HUGE = 1e30  # Stands for infinity, which would make sums and differences NaN.
 _SEEDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class _Group:
-    slots: Sequence[Slot]
+    gemms: Sequence[Gemm]
     level: int
-    square: float
+    squared_error: float
 
 
-def _expected(probe: Probe, stages: Stages) -> Mapping[Slot, float]:
-    """Numbers in proportion to which the slots of a group share its error."""
+def _weights(probe: Probe, stages: Stages) -> Mapping[Gemm, float]:
+    """Numbers in proportion to which the GEMMs of a group share its squared error."""
     stages.start("Estimating every matmul's error at once", _SEEDS)
     if (estimate := probe.estimator()) is None:
-        return dict.fromkeys(probe.slots, 1.0)
-    draws = [stages.step(estimate(seed)) for seed in range(_SEEDS)]
-    sums = {slot: sum(draw[slot] for draw in draws) for slot in probe.slots}
-    return {slot: x + 1 / HOPELESS if math.isfinite(x) else HOPELESS for slot, x in sums.items()}
+        return dict.fromkeys(probe.gemms, 1.0)
+    draws = [stages.advance(estimate(seed)) for seed in range(_SEEDS)]
+    sums = {gemm: sum(draw[gemm] for draw in draws) for gemm in probe.gemms}
+    return {gemm: x + 1 / HUGE if math.isfinite(x) else HUGE for gemm, x in sums.items()}
 
 
-def measure(probe: Probe, units: Sequence[Unit], runs: int, stages: Stages) -> Squares:
-    """Runs each slot alone if `runs` allow that, and else in groups, halving the worst of them.
+def measure(probe: Probe, matmuls: Sequence[Matmul], runs: int, stages: Stages) -> SquaredErrors:
+    """Runs each GEMM alone if that takes at most `runs` runs, and otherwise runs them in groups.
 
-    The estimate misses what has no derivative, such as a ReLU that flips, so it only divides up
-    what was measured.
+    A group's error is divided among its members by the probe's estimate. The estimate cannot stand
+    alone, because it misses effects that have no derivative, such as a ReLU that flips.
     """
-    entries = [(s, level) for s in probe.slots for level in units[s.unit].levels if level != FULL]
+    entries = [
+        (gemm, level)
+        for gemm in probe.gemms
+        for level in matmuls[gemm.matmul].levels
+        if level != FULL
+    ]
 
-    def run(slots: Sequence[Slot], level: int) -> _Group:
-        error = stages.step(probe.error(dict.fromkeys(slots, level)))
-        return _Group(slots, level, min(error**2, HOPELESS))
+    def run(gemms: Sequence[Gemm], level: int) -> _Group:
+        error = stages.advance(probe.error(dict.fromkeys(gemms, level)))
+        return _Group(gemms, level, min(error**2, HUGE))
 
     if len(entries) <= runs:
         stages.start("Measuring each matmul and pass", len(entries))
-        return {(slot, level): run([slot], level).square for slot, level in entries}
-    expected = _expected(probe, stages)
+        return {(gemm, level): run([gemm], level).squared_error for gemm, level in entries}
+    weights = _weights(probe, stages)
     stages.start("Measuring groups of matmuls", runs)
     squares = {}
-    for group in _halved(entries, units, run, runs):
-        total = sum(expected[slot] for slot in group.slots)
-        squares.update({(s, group.level): group.square * expected[s] / total for s in group.slots})
+    for group in _bisect(entries, matmuls, run, runs):
+        total = sum(weights[gemm] for gemm in group.gemms)
+        for gemm in group.gemms:
+            squares[gemm, group.level] = group.squared_error * weights[gemm] / total
     return squares
 
 
-def _halved(
-    entries: Sequence[tuple[Slot, int]],
-    units: Sequence[Unit],
-    run: Callable[[Sequence[Slot], int], _Group],
+def _bisect(
+    entries: Sequence[tuple[Gemm, int]],
+    matmuls: Sequence[Matmul],
+    run: Callable[[Sequence[Gemm], int], _Group],
     runs: int,
 ) -> list[_Group]:
-    alike: dict[tuple[int, int, str], list[Slot]] = {}
-    for slot, level in entries:
-        name = units[slot.unit].format(slot.step, level)
-        alike.setdefault((level, slot.step, name), []).append(slot)
-    groups = [run(slots, level) for (level, *_), slots in alike.items()]
+    """Starts with a group for each pass and format, and keeps halving the one with most error."""
+    alike: dict[tuple[int, int, str], list[Gemm]] = {}
+    for gemm, level in entries:
+        name = matmuls[gemm.matmul].format(gemm.pass_index, level)
+        alike.setdefault((level, gemm.pass_index, name), []).append(gemm)
+    groups = [run(gemms, level) for (level, *_), gemms in alike.items()]
     for _ in range((runs - len(groups)) // 2):
-        worst = max(groups, key=lambda group: (len(group.slots) > 1, group.square))
-        if not (middle := len(worst.slots) // 2):
+        worst = max(groups, key=lambda group: (len(group.gemms) > 1, group.squared_error))
+        if not (middle := len(worst.gemms) // 2):
             break
         groups.remove(worst)
-        groups += [run(part, worst.level) for part in (worst.slots[:middle], worst.slots[middle:])]
+        groups += [run(part, worst.level) for part in (worst.gemms[:middle], worst.gemms[middle:])]
     return groups

@@ -12,39 +12,33 @@ import numpy as np
 
 from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._autocast.spec import RESULT, Spec
-from jmp_scale._calibrate import products
-from jmp_scale._calibrate.subject import Subject
-from jmp_scale._calibrate.units import FULL, POLICY, Mix, Slot, Unit
-from jmp_scale._calibrate.widen import evaluate
+from jmp_scale._calibrate import emulation
+from jmp_scale._calibrate.call import Call
+from jmp_scale._calibrate.matmuls import FULL, POLICY, Gemm, Matmul, Mix
+from jmp_scale._calibrate.replay import evaluate
 from jmp_scale._common.trees import widen
-from jmp_scale._diagnose.exact import in_float32
+from jmp_scale._diagnose.reference import Reference, in_float32
 from jmp_scale._jaxpr import walk
 from jmp_scale._jaxpr.walk import Eqn, Value
 from jmp_scale._precision.recipes import FLOAT32, Recipe
 
-# It takes a slot's product in each narrow format, the slot's own argument, and the operands.
-_StandIn = Callable[[tuple[Spec, ...], jax.Array, list[Value]], jax.Array]
+# Replaces a GEMM. It takes its spec in each narrow format, its control value, and its operands.
+_Emulate = Callable[[tuple[Spec, ...], jax.Array, list[Value]], jax.Array]
 
 
-def _marker(unit: int) -> Recipe:
-    """float32 under another name, which each of the unit's products carries into the gradient."""
-    return FLOAT32.with_products(dataclasses.replace(x, name=str(unit)) for x in FLOAT32.products)
+def _marker(matmul: int) -> Recipe:
+    """Float32, named by the matmul's index so that its GEMMs can be found in the gradient."""
+    return FLOAT32.with_products(dataclasses.replace(x, name=str(matmul)) for x in FLOAT32.products)
 
 
-def _slot(eqn: Eqn) -> Slot | None:
+def _gemm(eqn: Eqn) -> Gemm | None:
     spec = eqn.params["spec"]
     if not spec.product.name.isdigit():
         return None
-    return Slot(int(spec.product.name), (spec.roles[RESULT] + 1) % 3)
+    return Gemm(int(spec.product.name), (spec.roles[RESULT] + 1) % 3)
 
 
-@jax.jit
-def _squares(found: Sequence[Value], wanted: Sequence[Value], scale: Value) -> jax.Array:
-    pairs = zip(found, wanted, strict=True)
-    return jnp.stack([jnp.sum(jnp.abs((widen(a) - b) / scale) ** 2) for a, b in pairs]).sum()
-
-
-def _signs(seed: jax.Array, like: Sequence[Value]) -> list[jax.Array]:
+def _random_signs(seed: jax.Array, like: Sequence[Value]) -> list[jax.Array]:
     """A random sign for each element. One draw serves all, as each draw is slow to compile."""
     ends = np.cumsum([0, *(-(-x.size // 32) for x in like)]).tolist()
     words = jax.random.bits(jax.random.key(seed), (ends[-1], 1), jnp.uint32)
@@ -56,97 +50,97 @@ def _signs(seed: jax.Array, like: Sequence[Value]) -> list[jax.Array]:
 
 
 class Probe:
-    """A function's gradient or output, with the format of each pass left open.
+    """A function's gradient or output, in which each GEMM's format is a run-time argument.
 
-    All else runs in float32, whatever dtypes the function was written in.
+    Everything else runs in float32, whatever dtypes the function was written in.
     """
 
-    def __init__(self, subject: Subject, units: Sequence[Unit]) -> None:
-        markers = tuple((unit.pattern, _marker(i)) for i, unit in enumerate(units))
+    def __init__(self, call: Call, matmuls: Sequence[Matmul]) -> None:
+        markers = tuple((matmul.pattern, _marker(i)) for i, matmul in enumerate(matmuls))
         settings = dataclasses.replace(
-            subject.settings({}), recipe=None, overrides=markers, recompute="off", fuse="off"
+            call.settings({}), recipe=None, overrides=markers, recompute="off", fuse="off"
         )
-        self._jaxpr, self._units = subject.traced(settings), units
-        self._inputs, self._subject = subject.program.inputs, subject
+        self._jaxpr, self._matmuls = call.traced(settings), matmuls
+        self._inputs, self._call = call.program.inputs, call
         eqns = (eqn for eqn in walk.all_eqns(self._jaxpr) if eqn.primitive is matmul_p)
-        self.slots = sorted(set(filter(None, map(_slot, eqns))))
+        self.gemms = sorted(set(filter(None, map(_gemm, eqns))))
 
-        def switched(specs: tuple[Spec, ...], choice: jax.Array, args: list[Value]) -> jax.Array:
-            return products.switched(specs, choice, *args)
+        def selected(specs: tuple[Spec, ...], choice: jax.Array, args: list[Value]) -> jax.Array:
+            return emulation.selected(specs, choice, *args)
 
-        self._switched = jax.jit(functools.partial(self._run, switched))
+        self._run_mix = jax.jit(functools.partial(self._run, selected))
 
-    def _run(self, stand_in: _StandIn, own: Sequence[Value], inputs: list[Value]) -> list[Value]:
-        by_slot = dict(zip(self.slots, own, strict=True))
+    def _run(
+        self, emulate: _Emulate, controls: Sequence[Value], inputs: list[Value]
+    ) -> list[Value]:
+        control_of = dict(zip(self.gemms, controls, strict=True))
 
         def multiply(eqn: Eqn, args: list[Value]) -> list[Value]:
-            if (slot := _slot(eqn)) is None:
+            if (gemm := _gemm(eqn)) is None:
                 return in_float32(eqn, args)
-            unit, spec = self._units[slot.unit], eqn.params["spec"]
-            recipes = (unit.recipes[level] for level in unit.levels if level != FULL)
+            matmul, spec = self._matmuls[gemm.matmul], eqn.params["spec"]
+            recipes = (matmul.recipes[level] for level in matmul.levels if level != FULL)
             specs = tuple(dataclasses.replace(spec, recipe=recipe) for recipe in recipes)
-            return [stand_in(specs, by_slot[slot], list(map(widen, args)))]
+            return [emulate(specs, control_of[gemm], list(map(widen, args)))]
 
         return evaluate(self._jaxpr, multiply, *inputs)
 
     def _results(self, mix: Mix) -> list[Value]:
-        def choice(slot: Slot) -> np.int32:
-            levels, level = self._units[slot.unit].levels, mix.get(slot, FULL)
+        def choice(gemm: Gemm) -> np.int32:
+            levels, level = self._matmuls[gemm.matmul].levels, mix.get(gemm, FULL)
             return np.int32(FULL if level == FULL else levels.index(level))
 
-        return self._switched(list(map(choice, self.slots)), self._inputs)
+        return self._run_mix(list(map(choice, self.gemms)), self._inputs)
 
     @functools.cached_property
-    def _reference(self) -> tuple[list[Value], np.float32, float]:
-        """The float32 results, their largest magnitude, and their norm in units of that."""
-        results, what = self._results({}), "gradient" if self._subject.has_gradient else "output"
-        peaks = [np.abs(x).max(initial=0) for x in map(np.asarray, results)]
-        if not np.isfinite(peaks).all():
-            what = "loss" if self._subject.has_gradient and np.isfinite(peaks[:-1]).all() else what
+    def reference(self) -> Reference:
+        """The results with every GEMM in float32."""
+        reference, has_gradient = Reference(self._results({})), self._call.has_gradient
+        what = "gradient" if has_gradient else "output"
+        if not math.isfinite(reference.norm):
+            if has_gradient and all(map(math.isfinite, reference.norms[:-1])):
+                what = "loss"  # Only the flag that follows the gradients is bad.
             raise ValueError(
                 f"The float32 {what} is not finite, so no choice of formats can mend it. "
                 "explain_overflow names the line where that starts."
             )
-        if not (scale := np.float32(max(peaks))):
+        if not reference.norm:
             raise ValueError(
                 f"The float32 {what} is zero, so there is no relative error to measure. Give "
                 "another batch or other weights"
-                + (", or argnums=None to judge the output." if self._subject.has_gradient else ".")
+                + (", or argnums=None to judge the output." if has_gradient else ".")
             )
-        squares = (np.square(np.abs(np.asarray(x) / scale)).sum() for x in results)
-        return results, scale, math.sqrt(sum(map(float, squares)))
-
-    def distance(self, results: Sequence[Value]) -> float:
-        """The relative error of some results. It is infinite if they are not finite."""
-        wanted, scale, norm = self._reference
-        squares = float(_squares(results, wanted, scale))
-        return math.sqrt(squares) / norm if math.isfinite(squares) else math.inf
+        return reference
 
     def error(self, mix: Mix) -> float:
-        """The error of a mix, in which a slot that is left out runs in float32."""
-        return self.distance(self._results(mix))
+        """The relative error of a mix, in which a GEMM that is left out runs in float32."""
+        return self.reference.error(self._results(mix))
 
-    def estimator(self) -> Callable[[int], dict[Slot, float]] | None:
-        """From a seed, it estimates the square of the error that each slot adds under the policy.
+    def estimator(self) -> Callable[[int], dict[Gemm, float]] | None:
+        """A function from a seed to an estimate of each GEMM's squared error under the policy.
 
-        The results are projected on random signs, and one more backward pass tells how each
-        rounding moves that projection. It is None if JAX cannot differentiate the program again.
+        This is Hutchinson's estimator: the results are projected on random signs, and one more
+        backward pass tells how each rounding moves that projection. There is none if JAX cannot
+        differentiate the program again.
         """
-        _, scale, norm = self._reference
 
-        def weighed(specs: tuple[Spec, ...], tap: jax.Array, args: list[Value]) -> jax.Array:
-            return products.weighed(specs[POLICY], tap, *args)
+        def emulate(specs: tuple[Spec, ...], sink: jax.Array, args: list[Value]) -> jax.Array:
+            return emulation.with_sensitivity(specs[POLICY], sink, *args)
 
-        def variances(seed: jax.Array, inputs: list[Value], unit: jax.Array) -> jax.Array:
-            taps = [jnp.float32(0)] * len(self.slots)
-            results, pull_back = jax.vjp(lambda taps: self._run(weighed, taps, inputs), taps)
-            return jnp.stack(pull_back([x * unit for x in _signs(seed, results)])[0])
+        def variances(seed: jax.Array, inputs: list[Value], factor: jax.Array) -> jax.Array:
+            sinks = [jnp.float32(0)] * len(self.gemms)
+            results, pull_back = jax.vjp(lambda sinks: self._run(emulate, sinks, inputs), sinks)
+            return jnp.stack(pull_back([x * factor for x in _random_signs(seed, results)])[0])
 
-        rest = self._inputs, np.float32(1 / (float(scale) * norm))
+        args = self._inputs, np.float32(1 / self.reference.norm)
         try:
-            lowered = jax.jit(variances).lower(np.uint32(0), *rest)
+            lowered = jax.jit(variances).lower(np.uint32(0), *args)
         except (NotImplementedError, TypeError, ValueError):
             return None
         compiled = lowered.compile()
-        run = lambda seed: np.asarray(compiled(np.uint32(seed), *rest)).tolist()
-        return lambda seed: dict(zip(self.slots, run(seed), strict=True))
+
+        def estimate(seed: int) -> dict[Gemm, float]:
+            found = np.asarray(compiled(np.uint32(seed), *args)).tolist()
+            return dict(zip(self.gemms, found, strict=True))
+
+        return estimate

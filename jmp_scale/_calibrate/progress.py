@@ -20,15 +20,16 @@ class Stages:
         self._bar.console.print(f"calibrate: {text}", markup=False, highlight=False)
         self._bar.reset(self._task, total=steps)
 
-    def step(self, result: T) -> T:
+    def advance(self, result: T) -> T:
+        """Counts one step as done, and passes its result through."""
         self._bar.advance(self._task)
         return result
 
 
 @contextlib.contextmanager
-def stages_shown(is_wanted: bool) -> Iterator[Stages]:
-    console = Console(stderr=True, force_jupyter=False, quiet=not is_wanted)
-    is_live = is_wanted and console.is_terminal
+def stages_shown(is_shown: bool) -> Iterator[Stages]:
+    console = Console(stderr=True, force_jupyter=False, quiet=not is_shown)
+    is_live = is_shown and console.is_terminal
     with Progress(
         console=console, transient=True, redirect_stdout=False, disable=not is_live
     ) as bar:

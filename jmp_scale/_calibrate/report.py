@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jmp_scale._autocast.api import Autocast, autocast
-from jmp_scale._calibrate.subject import Overrides
+from jmp_scale._calibrate.call import Overrides
 from jmp_scale._common.extras import new_figure, require
 from jmp_scale._common.report import Report, printable, table
 from jmp_scale._precision.policy import Policy, format_of
@@ -61,7 +61,7 @@ def _percent(error: float) -> str:
     return f"{100 * error:.3g}%" if math.isfinite(error) else "not finite"
 
 
-def _together(parts: Sequence[Contribution]) -> float:
+def _combined_error(parts: Sequence[Contribution]) -> float:
     return math.hypot(*(part.error for part in parts))
 
 
@@ -104,8 +104,9 @@ class Calibration(Report):
         return autocast(fun, self.policy, overrides=self.overrides, **options)
 
     def to_dict(self) -> dict[str, Any]:
-        plain = dataclasses.replace(self, policy=str(self.policy))  # type: ignore[arg-type]
-        return {**Report.to_dict(plain), "met": self.met}
+        # A policy's text gives only its formats.
+        policy = {"policy": str(self.policy), "per_matmul_scale": self.policy.per_matmul_scale}
+        return {**super().to_dict(), **policy, "met": self.met}
 
     def verdict(self) -> str:
         """Returns the result in a sentence or two. The printed report starts with it."""
@@ -134,7 +135,9 @@ class Calibration(Report):
         if not parts:
             return "-"
         kept = sum(part.flops for part in parts if part.format == format_of(self.policy))
-        return f"{_percent(_together(parts))} ({kept / max(sum(x.flops for x in parts), 1):.0%})"
+        return (
+            f"{_percent(_combined_error(parts))} ({kept / max(sum(x.flops for x in parts), 1):.0%})"
+        )
 
     def _legend(self) -> str:
         return f"Error under the policy (and FLOPs left in {format_of(self.policy)})"
@@ -163,7 +166,7 @@ class Calibration(Report):
         axes = figure.subplots()
         # The colours run from harmless to what would break the tolerance by itself.
         ends = self.tolerance / 100, self.tolerance
-        errors = np.clip([list(map(_together, row)) for row in cells.values()], *ends)
+        errors = np.clip([list(map(_combined_error, row)) for row in cells.values()], *ends)
         norm = require("matplotlib.colors", "plot").LogNorm(*ends)
         image = axes.imshow(errors, norm=norm, cmap="YlOrRd", aspect="auto")
         for i, row in enumerate(cells.values()):

@@ -4,22 +4,24 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jmp_scale._calibrate.measure import HOPELESS, Squares
-from jmp_scale._calibrate.units import POLICY, Mix, Slot, Unit
+from jmp_scale._calibrate.matmuls import POLICY, Gemm, Matmul, Mix
+from jmp_scale._calibrate.measure import HUGE, SquaredErrors
 from jmp_scale._precision.recipes import bits_of
 
 # The time of one FLOP, by the format's bits. True float32 cannot use a GPU's matrix units.
-_TIME = {4: 0.5, 8: 1.0, 16: 2.0, 32: 16.0}
-_KEEP = 0.99  # Of two formats that cost the same, the policy's is preferred.
+_COST_PER_FLOP = {4: 0.5, 8: 1.0, 16: 2.0, 32: 16.0}
+_POLICY_DISCOUNT = 0.99  # Of two formats that cost the same, the policy's is preferred.
 _CLOSE = 0.93  # An error that is this near to the limit ends the search.
-_GUESSES = 4  # After so many, the search bisects.
+_GUESSES = 4  # After this many guesses from the prediction, the search bisects.
 
 
 class _Step(NamedTuple):
-    slot: Slot
+    """Widening one GEMM to a level."""
+
+    gemm: Gemm
     level: int
-    gain: float  # What it takes off the square of the error.
-    worth: float  # That, over what it costs.
+    gain: float  # How much that lowers the squared error.
+    gain_per_cost: float
 
 
 class Search:
@@ -29,38 +31,38 @@ class Search:
     """
 
     def __init__(
-        self, units: Sequence[Unit], squares: Squares, error: Callable[[Mix], float]
+        self, matmuls: Sequence[Matmul], squares: SquaredErrors, error: Callable[[Mix], float]
     ) -> None:
-        self._units, self._squares, self._error = units, squares, error
-        self._slots = sorted({slot for slot, _ in squares})
-        steps = itertools.chain.from_iterable(map(self._steps, self._slots))
-        ordered = sorted(steps, key=lambda step: -step.worth)
-        self._path = [(step.slot, step.level) for step in ordered]
-        # The square of the error that is expected after each count of steps.
+        self._matmuls, self._squares, self._error = matmuls, squares, error
+        self._gemms = sorted({gemm for gemm, _ in squares})
+        steps = itertools.chain.from_iterable(map(self._steps, self._gemms))
+        ordered = sorted(steps, key=lambda step: -step.gain_per_cost)
+        self._path = [(step.gemm, step.level) for step in ordered]
+        # The squared error that is predicted after each number of steps.
         floor = sum(squares.get(entry, 0.0) for entry in self.widest.items())
         gains = (max(step.gain, 0.0) for step in reversed(ordered))
-        self._left = list(itertools.accumulate(gains, initial=floor))[::-1]
+        self._predicted = list(itertools.accumulate(gains, initial=floor))[::-1]
 
-    def _cost(self, slot: Slot, level: int) -> float:
-        unit = self._units[slot.unit]
-        time = _TIME[bits_of(unit.format(slot.step, level))] * (_KEEP if level == POLICY else 1)
-        return max(unit.flops, 1) * time
+    def _cost(self, gemm: Gemm, level: int) -> float:
+        matmul = self._matmuls[gemm.matmul]
+        per_flop = _COST_PER_FLOP[bits_of(matmul.format(gemm.pass_index, level))]
+        return max(matmul.flops, 1) * (per_flop * (_POLICY_DISCOUNT if level == POLICY else 1))
 
-    def _added(self, slot: Slot, narrow: int, wide: int) -> float:
-        return self._squares[slot, narrow] - self._squares.get((slot, wide), 0.0)
+    def _gain(self, gemm: Gemm, narrow: int, wide: int) -> float:
+        return self._squares[gemm, narrow] - self._squares.get((gemm, wide), 0.0)
 
-    def _steps(self, slot: Slot) -> Iterator[_Step]:
-        """A slot's steps. It skips a level if the next is a better bargain."""
-        now, *wider = self._units[slot.unit].levels
+    def _steps(self, gemm: Gemm) -> Iterator[_Step]:
+        """A GEMM's steps. A level is skipped if a wider one gains more for its cost."""
+        now, *wider = self._matmuls[gemm.matmul].levels
         while wider:
-            price = {x: self._cost(slot, x) - self._cost(slot, now) for x in wider}
-            worth = {x: self._added(slot, now, x) / price[x] for x in wider}
-            best = max(wider, key=worth.__getitem__)
-            yield _Step(slot, best, self._added(slot, now, best), worth[best])
+            extra_cost = {x: self._cost(gemm, x) - self._cost(gemm, now) for x in wider}
+            gain_per_cost = {x: self._gain(gemm, now, x) / extra_cost[x] for x in wider}
+            best = max(wider, key=gain_per_cost.__getitem__)
+            yield _Step(gemm, best, self._gain(gemm, now, best), gain_per_cost[best])
             now, wider = best, [level for level in wider if level > best]
 
-    def _after(self, count: int) -> dict[Slot, int]:
-        return {**dict.fromkeys(self._slots, POLICY), **dict(self._path[:count])}
+    def _after(self, count: int) -> dict[Gemm, int]:
+        return {**dict.fromkeys(self._gemms, POLICY), **dict(self._path[:count])}
 
     @property
     def narrowest(self) -> Mix:
@@ -70,36 +72,36 @@ class Search:
     def widest(self) -> Mix:
         return self._after(len(self._path))
 
-    def runs(self, retries: int) -> int:
-        """The most errors that `cheapest` asks for."""
+    def max_runs(self, retries: int) -> int:
+        """The most mixes that `cheapest` will run."""
         return len(self._path).bit_length() + _GUESSES + 1 + retries
 
     def _first_fit(self, limit: float) -> tuple[int, float]:
-        """A count of steps that only just meets the limit, and its error. Else all the steps."""
+        """A number of steps that only just meets the limit, or else all of them, and its error."""
         low, high, error, ratio = -1, len(self._path), None, 1.0
         for attempt in itertools.count():
             if high - low == 1 or (error is not None and error >= _CLOSE * limit):
                 break
-            # The sum of the squares, corrected by the last run, mostly finds it in a run or two.
-            guess = sum(ratio * square > limit**2 for square in self._left)
+            # The prediction, corrected by the last run, usually finds it in a run or two.
+            guess = sum(ratio * square > limit**2 for square in self._predicted)
             count = min(max(guess, low + 1), high - 1) if attempt < _GUESSES else (low + high) // 2
             if (found := self._error(self._after(count))) <= limit:
                 high, error = count, found
             else:
                 low = count
-            ratio = (found / _CLOSE**0.5) ** 2 / max(self._left[count], 1 / HOPELESS)
+            ratio = (found / _CLOSE**0.5) ** 2 / max(self._predicted[count], 1 / HUGE)
         return high, self._error(self.widest) if error is None else error
 
     def cheapest(self, limit: float, retries: int) -> Mix:
-        """Takes steps until the limit is met, then tries to take back the dearest of them."""
+        """Takes steps until the limit is met, then tries to undo the costliest of them."""
         count, error = self._first_fit(limit)
         mix = self._after(count)
-        for slot in sorted(mix, key=lambda slot: -self._cost(slot, mix[slot])):
-            for level in self._units[slot.unit].levels:
-                if level >= mix[slot] or not retries:
+        for gemm in sorted(mix, key=lambda gemm: -self._cost(gemm, mix[gemm])):
+            for level in self._matmuls[gemm.matmul].levels:
+                if level >= mix[gemm] or not retries:
                     break
-                if error**2 + self._added(slot, level, mix[slot]) <= limit**2:
+                if error**2 + self._gain(gemm, level, mix[gemm]) <= limit**2:
                     retries -= 1
-                    if (found := self._error({**mix, slot: level})) <= limit:
-                        mix[slot], error = level, found
+                    if (found := self._error({**mix, gemm: level})) <= limit:
+                        mix[gemm], error = level, found
         return mix

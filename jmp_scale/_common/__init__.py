@@ -1,1 +1,1 @@
-"""Helpers that every layer shares: pytree paths, text tables and NNX detection."""
+"""What every layer shares: pytree paths, reports, checks on settings and optional imports."""

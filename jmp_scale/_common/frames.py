@@ -10,6 +10,7 @@ _FRAMEWORKS = ("jax", "flax", "optax", "equinox", "haiku", "jaxtyping", "jmp", "
 
 @functools.cache
 def is_users(file: str) -> bool:
+    """Whether a file is outside the standard library, JAX and the libraries built on it."""
     path = PurePath(file)
     for spec in map(importlib.util.find_spec, _FRAMEWORKS):
         if spec and spec.origin and path.is_relative_to(PurePath(spec.origin).parent):

@@ -11,11 +11,11 @@ def loaded() -> Any:
     return sys.modules.get("flax.nnx")
 
 
-def is_node(value: Any) -> bool:
+def is_node(value: object) -> bool:
     """Whether `value` is a mutable NNX object, such as a module or an `Rngs`."""
     nnx = loaded()
     return nnx is not None and isinstance(value, nnx.Pytree)
 
 
-def holds_node(tree: Any) -> bool:
+def holds_node(tree: object) -> bool:
     return loaded() is not None and any(map(is_node, jax.tree.leaves(tree, is_leaf=is_node)))

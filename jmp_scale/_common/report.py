@@ -1,4 +1,4 @@
-"""What every report can do: print as text, show in a notebook and convert to JSON."""
+"""The base class of the reports, and the text and JSON that they are made of."""
 
 import abc
 import dataclasses
@@ -54,7 +54,7 @@ def jsonable(value: Any) -> Any:
 
 
 class Report(abc.ABC):
-    """Base of the report dataclasses, which supply `__str__`."""
+    """What every report can do: print as text, show in a notebook, and convert to JSON."""
 
     def __init_subclass__(cls) -> None:
         # Set before `dataclass` adds its own, so that a prompt shows the table too.

@@ -2,10 +2,9 @@
 
 import difflib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 
-def check_keys(what: str, given: Any, known: Collection[str], *, required: bool = False) -> None:
+def check_keys(what: str, given: object, known: Collection[str], *, required: bool = False) -> None:
     """Raises for an unknown key, naming the nearest, and if `required` for a missing one."""
     if not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict, got {type(given).__name__}.")
@@ -18,7 +17,7 @@ def check_keys(what: str, given: Any, known: Collection[str], *, required: bool 
         raise ValueError(f"{what} lacks {missing}. It is truncated: use an intact copy.")
 
 
-def check_version(what: str, version: Any, newest: int) -> None:
+def check_version(what: str, version: object, newest: int) -> None:
     if isinstance(version, bool) or not isinstance(version, int) or version < 1:
         raise ValueError(f"{what} has no valid 'version'. It is truncated, or something else.")
     if version > newest:

@@ -5,7 +5,8 @@ from typing import BinaryIO
 
 import chardet
 
-# Among all encodings, one accented letter in a page of numbers is too little to choose by.
+# A page of numbers with one accented letter gives chardet too little to go on, so it may choose
+# only among these.
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "shift_jis"),

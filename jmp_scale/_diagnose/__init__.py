@@ -1,1 +1,1 @@
-"""Where an overflow is born, what ranges a model uses, and what each policy costs."""
+"""Where an overflow starts, what ranges a model uses, and what each policy costs."""

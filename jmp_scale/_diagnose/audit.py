@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,24 @@ import numpy as np
 from jmp_scale._common.extras import new_figure
 from jmp_scale._common.report import Report, jsonable, printable, table
 from jmp_scale._common.trees import PyTree, is_inexact, path_name
-from jmp_scale._diagnose.program import gradient_program, plain_program
+from jmp_scale._diagnose.experiment import Remedy
+from jmp_scale._diagnose.program import check_concrete, trace_loss, trace_without_autocast
 from jmp_scale._diagnose.ranges import Range, RangeCounter, overflow_threshold
 from jmp_scale._diagnose.recorder import record
-from jmp_scale._diagnose.rounding import Subject, Trial
-from jmp_scale._diagnose.sites import own_format
+from jmp_scale._diagnose.reference import TOLERANCE, check_tolerance
 from jmp_scale._diagnose.trained import Argnums
-from jmp_scale._diagnose.trials import TOLERANCE, Remedy
+from jmp_scale._diagnose.trial import (
+    SCALED_FORMATS,
+    AuditedFunction,
+    Format,
+    Trial,
+    own_format,
+    trial_name,
+)
 from jmp_scale._precision.formats import FORMATS, NumberFormat
-from jmp_scale._precision.recipes import NAMED, format_name
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _UNDERFLOW = 0.01  # The share of a tensor's norm that underflow may cost.
 _HEADROOM = 4  # Between the largest scaled gradient and the format's limit.
@@ -51,13 +60,13 @@ def _risk(row: Range, f: NumberFormat, scale: float = 1.0) -> _Risk:
     return _Risk(0, max(reach / max(scale, 1), share / _UNDERFLOW))
 
 
-def _range_of(dtype: Any) -> NumberFormat:
-    """A recipe scales its operands into range, and writes its products in bfloat16."""
-    name = format_name(dtype)
-    return FORMATS["bfloat16" if name in NAMED else name]
+def _range_of(dtype: Format) -> NumberFormat:
+    """The limits to judge ranges by. A format that scales its operands has bfloat16's range."""
+    name = trial_name(dtype)
+    return FORMATS["bfloat16" if name in SCALED_FORMATS else name]
 
 
-def _some(names: Sequence[str]) -> str:
+def _listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
     return printable(", ".join(names[:_SHOWN])) + more
 
@@ -67,8 +76,8 @@ class Audit(Report):
     """What `audit` and `audit_function` return: the ranges of some values, and verdicts on formats.
 
     Each method's `dtype` is the format to judge, and defaults to float16. It may be a dtype, a
-    recipe such as `"int8"`, or a policy or its name. A recipe scales its operands into range, so
-    its range counts as bfloat16's.
+    recipe such as `"int8"`, or a policy or its name, such as `"mixed"`. A format that scales its
+    operands is judged to have the range of bfloat16.
 
     The audit of a function also runs the gradient in a format, the first time that you ask about
     that format. This run is called a trial.
@@ -82,21 +91,22 @@ class Audit(Report):
     ranges: tuple[Range, ...]
     patterns: tuple[str, ...] = ()
 
-    # These are no fields, as they are no part of the report's value.
-    _subject: ClassVar[Subject | None] = None
+    # `audit_function` sets these on the instance. They are not fields, so that equality and JSON
+    # leave them out.
+    _function: ClassVar[AuditedFunction | None] = None
     _own_format: ClassVar[str | None] = None
     _trials: ClassVar[Mapping[str, Trial]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A program cannot be pickled, so the answers that it would give are stored instead.
 
-        Of the recipes, which are slow to try, only its own and those asked about are stored.
+        Recipes are slow to try, so only the function's own and those asked about are stored.
         """
         for name in (*FORMATS, *self._formats()):
             self.trial(name)
-        return {**vars(self), "_subject": None}
+        return {**vars(self), "_function": None}
 
-    def suggested_scale(self, dtype: Any = "float16") -> float:
+    def suggested_scale(self, dtype: Format = "float16") -> float:
         """Returns the largest loss scale at which the gradients stay under a quarter of the limit.
 
         It is a power of two, and at most 2**24. The values of a pytree are taken to be gradients.
@@ -107,52 +117,52 @@ class Audit(Report):
         room = math.log2(_range_of(dtype).max / _HEADROOM) - math.log2(largest)
         return 2.0 ** max(min(math.floor(room), 24), -126)
 
-    def _judged(self, dtype: Any) -> list[tuple[Range, _Risk]]:
+    def _risks(self, dtype: Format) -> list[tuple[Range, _Risk]]:
         f, scale = _range_of(dtype), self.suggested_scale(dtype)
         return [(r, _risk(r, f, scale if r.kind.endswith("gradient") else 1)) for r in self.ranges]
 
-    def _ranked(self, dtype: Any) -> list[tuple[Range, _Risk]]:
-        return sorted(self._judged(dtype), key=lambda pair: pair[1], reverse=True)
+    def _worst_first(self, dtype: Format) -> list[tuple[Range, _Risk]]:
+        return sorted(self._risks(dtype), key=lambda pair: pair[1], reverse=True)
 
-    def _out_of_range(self, dtype: Any, kind: str = "") -> list[str]:
-        rows = (row for row, risk in self._ranked(dtype) if risk.rank)
+    def _out_of_range(self, dtype: Format, kind: str = "") -> list[str]:
+        rows = (row for row, risk in self._worst_first(dtype) if risk.rank)
         return list(dict.fromkeys(row.name for row in rows if row.kind.startswith(kind)))
 
-    def trial(self, dtype: Any = "float16") -> Trial | None:
+    def trial(self, dtype: Format = "float16") -> Trial | None:
         """Compares the gradient under `autocast`, at the suggested scale, with float32's.
 
         It returns None for the audit of a pytree, and for a format that is as wide as float32.
         """
-        if (name := format_name(dtype)) in self._trials or not _range_of(name).reduced:
+        if (name := trial_name(dtype)) in self._trials or not _range_of(name).reduced:
             return self._trials.get(name)
-        if self._subject:
-            first = [x for x in self._out_of_range(name, "matmul") if x in self.patterns]
-            trial = self._subject.trial(name, self.suggested_scale(name), first)
+        if self._function:
+            required = [x for x in self._out_of_range(name, "matmul") if x in self.patterns]
+            trial = self._function.trial(name, self.suggested_scale(name), required)
             vars(self)["_trials"] = {**self._trials, name: trial}
-        elif name in NAMED and any(row.kind != "value" for row in self.ranges):
+        elif name in SCALED_FORMATS and any(row.kind != "value" for row in self.ranges):
             raise ValueError(
                 f"This audit was stored before {name} was tried, and ranges cannot judge a recipe. "
                 f"Run audit_function again, and call trial({name!r}) before storing it."
             )
         return self._trials.get(name)
 
-    def at_risk(self, dtype: Any = "float16") -> tuple[str, ...]:
+    def at_risk(self, dtype: Format = "float16") -> tuple[str, ...]:
         """Returns the names of the leaves or layers that the format would spoil, the worst first.
 
-        These would overflow, lose over 1% of their norm to underflow, or be rounded so much that the
-        gradient is out of tolerance. A function's gradients are judged at the suggested scale.
+        These would overflow, lose over 1% of their norm to underflow, or be rounded so much that
+        the gradient is out of tolerance. A function's gradients are judged at the suggested scale.
         """
         names = self._out_of_range(dtype)
         if (trial := self.trial(dtype)) and not trial.accurate:
             found = [*trial.remedy.patterns, *trial.remedy.lines] if trial.remedy else []
-            names += found if found or names else [trial.worst_leaf or "(the gradient)"]
+            names = (names + found) or [trial.worst_leaf or "(the gradient)"]
         return tuple(dict.fromkeys(names))
 
-    def is_safe(self, dtype: Any = "float16") -> bool:
-        """Whether every value is in the format's range, and its trial, if any, is accurate."""
+    def is_safe(self, dtype: Format = "float16") -> bool:
+        """Whether every value is in the format's range, and its trial is accurate."""
         return not (self._out_of_range(dtype) or self.at_risk(dtype))
 
-    def overrides(self, dtype: Any = "float16") -> dict[str, str]:
+    def overrides(self, dtype: Format = "float16") -> dict[str, str]:
         """Returns the `overrides` that made the gradient accurate in the format's trial."""
         if trial := self.trial(dtype):
             return trial.remedy.overrides if trial.remedy else {}
@@ -177,7 +187,7 @@ class Audit(Report):
 
     def _table(self) -> str:
         is_long, has_depth = len(self.ranges) > _SHOWN, any(row.depth for row in self.ranges)
-        shown = self._ranked("float16")[:_SHOWN] if is_long else self._judged("float16")
+        shown = self._worst_first("float16")[:_SHOWN] if is_long else self._risks("float16")
         rows = [
             (
                 *(row.name, *[", ".join(map(str, row.depth))] * has_depth),
@@ -197,9 +207,9 @@ class Audit(Report):
         lines = [self._table()]
         for name in self._formats():
             if out_of_range := self._out_of_range(name):
-                lines.append(f"Not safe if cast wholly to {name}: {_some(out_of_range)}.")
+                lines.append(f"Not safe if cast wholly to {name}: {_listed(out_of_range)}.")
             elif at_risk := self.at_risk(name):
-                lines.append(f"Not safe in {name}, because of rounding: {_some(at_risk)}.")
+                lines.append(f"Not safe in {name}, because of rounding: {_listed(at_risk)}.")
             else:
                 lines.append(f"Safe in {name}.")
             if trial := self.trial(name):
@@ -208,9 +218,11 @@ class Audit(Report):
         lines.append(f"Suggested loss scale{whose}: {self.suggested_scale():g}.")
         return "\n".join(lines)
 
-    def plot(self, formats: Sequence[Any] = ("float16", "float8_e4m3fn", "float8_e5m2")) -> Any:
+    def plot(
+        self, formats: Sequence[Format] = ("float16", "float8_e4m3fn", "float8_e5m2")
+    ) -> "Figure":
         """Returns a Matplotlib figure of the exponent histograms against the formats' ranges."""
-        totals: Any = collections.defaultdict(collections.Counter)
+        totals: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
         for row in self.ranges:
             totals[row.kind].update(row.histogram)
         figure = new_figure(8, 4.5)
@@ -221,7 +233,7 @@ class Audit(Report):
                 shares = [counts[e] / counts.total() for e in edges[:-1]]
                 top.stairs(shares, edges, fill=True, alpha=0.45, label=kind)
                 top.legend()
-        for name in map(format_name, formats):
+        for name in map(trial_name, formats):
             f = _range_of(name)
             ends = np.log2([f.min_subnormal, f.min_normal, f.max])
             bottom.barh(name, np.diff(ends), left=ends[:2], color=("0.8", "0.45"))
@@ -252,12 +264,12 @@ def audit(tree: PyTree) -> Audit:
       >>> report.is_safe("bfloat16")
       True
     """
+    check_concrete(tree, "tree")
     rows = []
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if isinstance(leaf, jax.core.Tracer):
-            raise TypeError("audit runs on the host and needs real values. Call it outside jit.")
         if is_inexact(leaf):
-            (counter := RangeCounter()).add(leaf)
+            counter = RangeCounter()
+            counter.add(leaf)
             rows.append(counter.result(path_name(path) or "(root)", "value"))
     if not rows:
         raise ValueError("tree has no floating-point leaf. For a function, use audit_function.")
@@ -265,8 +277,8 @@ def audit(tree: PyTree) -> Audit:
 
 
 def audit_function(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Callable[..., PyTree],
+    *args: PyTree,
     argnums: Argnums = 0,
     has_aux: bool = False,
     tolerance: float = TOLERANCE,
@@ -307,13 +319,12 @@ def audit_function(
       >>> report.overrides("float16")
       {'head': 'float32'}
     """
-    if not 0 < tolerance < math.inf:
-        raise ValueError(f"tolerance must be a positive share, such as 0.05, got {tolerance!r}.")
-    given = gradient_program(fun, args, argnums, has_aux)
+    check_tolerance(tolerance)
+    given = trace_loss(fun, args, argnums, has_aux)
     # A step may donate the arguments before a format is tried.
     given = dataclasses.replace(given, inputs=list(map(jnp.copy, given.inputs)))
-    plain = plain_program(given, fun, args, has_aux)
+    plain = trace_without_autocast(given, fun, args, has_aux)
     rows, patterns, reference = record(plain)
-    report, subject = Audit(rows, patterns), Subject(given, plain, reference, tolerance)
-    vars(report).update(_subject=subject, _own_format=own_format(given))
+    report, function = Audit(rows, patterns), AuditedFunction(given, plain, reference, tolerance)
+    vars(report).update(_function=function, _own_format=own_format(given))
     return report

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scale._autocast.rules import FULL_PRECISION
-from jmp_scale._diagnose.source import user_line
+from jmp_scale._common.frames import is_users
+from jmp_scale._diagnose.reference import in_float32
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.replay import bind
-from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, consts_of, is_var, opened, scopes
+from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, consts_of, is_var, opened, scopes
 from jmp_scale._scaling.monitor import DEEPEST
 
 _OWN_SCOPES = (FULL_PRECISION, "checkpoint", "rematted_computation")
@@ -26,14 +27,24 @@ def _scope(eqns: Sequence[Eqn]) -> str:
     return "/".join(x for x in parts if x not in _OWN_SCOPES and "->" not in x)
 
 
+def _user_line(eqn: Eqn) -> str | None:
+    for frame in getattr(eqn.source_info.traceback, "frames", ()):
+        if is_users(frame.file_name):
+            return f"{frame.file_name}:{frame.line_num}"
+        # Frames beyond this belong to whichever call first traced a cached function.
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            break
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
-class Where:
+class Location:
     """An operation's place in a run.
 
     Attributes:
       eqns: Its equation, last, after those that enclose it.
-      iterations: The trip of each enclosing loop.
-      depth: The trip of each of those that is a scan over layers.
+      iterations: The index in each enclosing loop.
+      depth: The index in each of those loops that is a scan over layers.
       stack: The path that the weights of the innermost such scan share.
       weight: The path of a weight that it reads.
     """
@@ -62,18 +73,19 @@ class Where:
 
     @functools.cached_property
     def line(self) -> str:
-        return next(filter(None, map(user_line, reversed(self.eqns))), "(no source line)")
+        return next(filter(None, map(_user_line, reversed(self.eqns))), "(no source line)")
 
-    def at(self, eqn: Eqn) -> "Where":
-        return Where((*self.eqns, eqn), self.iterations, self.depth, self.stack)
+    def at(self, eqn: Eqn) -> "Location":
+        return Location((*self.eqns, eqn), self.iterations, self.depth, self.stack)
 
-    def trip(self, i: int, stack: str | None = None) -> "Where":
+    def iteration(self, i: int, stack: str | None = None) -> "Location":
+        """The inside of this loop on iteration `i`. A scan over layers has a `stack`."""
         if stack is None:
-            return Where(self.eqns, (*self.iterations, i), self.depth, self.stack)
-        return Where(self.eqns, (*self.iterations, i), (*self.depth, i), stack)
+            return Location(self.eqns, (*self.iterations, i), self.depth, self.stack)
+        return Location(self.eqns, (*self.iterations, i), (*self.depth, i), stack)
 
-    def within(self, jaxpr: Jaxpr) -> Iterator["Where"]:
-        """Every equation that an interpreter would come to."""
+    def within(self, jaxpr: Jaxpr) -> Iterator["Location"]:
+        """The location of every equation in `jaxpr` that an interpreter would reach."""
         for eqn in opened(jaxpr).eqns:
             yield (here := self.at(eqn))
             for body in walk.rewritable_bodies(eqn):
@@ -83,22 +95,19 @@ class Where:
 class Tagged(NamedTuple):
     """A value, what the observer knows about it, and the path of the weight that it is, if any."""
 
-    value: Any
+    value: Value
     tag: Any = None
     weight: str | None = None
 
 
-Evaluate = Callable[[Where, list[Value]], list[Value]]
-
-
-def everywhere(run: Callable[[Eqn, list[Value]], list[Value]]) -> Evaluate:
-    return lambda where, values: run(where.eqn, values)
+def _as_written(where: Location, values: list[Value]) -> list[Value]:
+    return bind(where.eqn, values)
 
 
 class Observer:
     """Watches an `Interpreter`. This base class notes nothing."""
 
-    def tag(self, where: Where, inputs: list[Tagged], outputs: list[Any]) -> list[Any]:
+    def tag(self, where: Location, inputs: list[Tagged], outputs: list[Value]) -> list[Any]:
         """Sees one operation, and returns a tag for each of its outputs."""
         return [None] * len(outputs)
 
@@ -109,33 +118,45 @@ class Observer:
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """Values are freed after their last use, so it needs about as much memory as the program."""
+    """Runs a jaxpr eagerly. It frees each value after its last use, as a compiled program would.
 
-    observer: Observer
-    evaluate: Evaluate = everywhere(bind)  # noqa: RUF009
+    Attributes:
+      observer: Sees each operation that has no body to enter.
+      evaluate: Computes each such operation.
+    """
+
+    observer: Observer = dataclasses.field(default_factory=Observer)
+    evaluate: Callable[[Location, list[Value]], list[Value]] = _as_written
     _stacks: dict[tuple[str, int], str] = dataclasses.field(default_factory=dict)
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Tagged], where: Where | None = None) -> list[Tagged]:
-        inner, where = opened(jaxpr), where or Where()
+    @classmethod
+    def in_float32(cls, observer: Observer | None = None) -> "Interpreter":
+        """An interpreter that computes the float32 reference, whatever casts the program has."""
+        return cls(observer or Observer(), lambda where, values: in_float32(where.eqn, values))
+
+    def run(
+        self, jaxpr: Jaxpr, args: Sequence[Tagged], where: Location | None = None
+    ) -> list[Tagged]:
+        inner, where = opened(jaxpr), where or Location()
         given = [*map(Tagged, consts_of(jaxpr)), *args]
         env = dict(zip([*inner.constvars, *inner.invars], given, strict=True))
-        last: dict[walk.Var, Eqn | None] = {
+        last_use: dict[walk.Var, Eqn | None] = {
             v: eqn for eqn in inner.eqns for v in eqn.invars if is_var(v)
         }
-        last.update(dict.fromkeys(filter(is_var, inner.outvars)))
+        last_use.update(dict.fromkeys(filter(is_var, inner.outvars)))
 
-        def read(atom: Any) -> Tagged:
+        def read(atom: Atom) -> Tagged:
             return env[atom] if is_var(atom) else Tagged(np.asarray(atom.val, atom.aval.dtype))
 
         for eqn in inner.eqns:
             with eqn.ctx.manager, jax.debug_nans(False), jax.debug_infs(False):
                 outputs = self._equation(where.at(eqn), list(map(read, eqn.invars)))
-            env.update((v, x) for v, x in zip(eqn.outvars, outputs, strict=True) if v in last)
-            for var in {v for v in eqn.invars if is_var(v) and last[v] is eqn}:
+            env.update((v, x) for v, x in zip(eqn.outvars, outputs, strict=True) if v in last_use)
+            for var in {v for v in eqn.invars if is_var(v) and last_use[v] is eqn}:
                 del env[var]
         return list(map(read, inner.outvars))
 
-    def _equation(self, where: Where, inputs: list[Tagged]) -> list[Tagged]:
+    def _equation(self, where: Location, inputs: list[Tagged]) -> list[Tagged]:
         eqn, name = where.eqn, walk.kind(where.eqn)
         if name == p.SCAN and eqn.params["length"]:
             return self._scan(where, inputs)
@@ -152,8 +173,8 @@ class Interpreter:
         pairs = zip(outputs, tags, strict=True)
         return [Tagged(x, tag, inputs[0].weight if moved else None) for x, tag in pairs]
 
-    def _stack_of(self, where: Where, consts: list[Tagged], xs: list[Tagged]) -> str | None:
-        """If a scan takes other weights on each trip, the path that they share."""
+    def _stack_of(self, where: Location, consts: list[Tagged], xs: list[Tagged]) -> str | None:
+        """If a scan takes other weights in each iteration, the path that they share."""
         body, length = opened(where.eqn.params["jaxpr"]), where.eqn.params["length"]
         indexed = [e.invars[0] for e in body.eqns if e.primitive.name == "dynamic_slice"]
         picked = [x for x, v in zip(consts, body.invars, strict=False) if v in indexed]
@@ -165,7 +186,7 @@ class Interpreter:
             self._stacks.setdefault(key, "/".join(parts[0] for parts in shared))
         return self._stacks.get(key)
 
-    def _scan(self, where: Where, inputs: list[Tagged]) -> list[Tagged]:
+    def _scan(self, where: Location, inputs: list[Tagged]) -> list[Tagged]:
         eqn, body = where.eqn, where.eqn.params["jaxpr"]
         consts, carry, xs = ([inputs[i] for i in part] for part in walk.scan_inputs(eqn))
         carried, stack = len(carry), self._stack_of(where, consts, xs)
@@ -174,7 +195,7 @@ class Interpreter:
             sliced = [
                 x._replace(value=jax.lax.dynamic_index_in_dim(x.value, i, 0, False)) for x in xs
             ]
-            outputs = self.run(body, [*consts, *carry, *sliced], where.trip(i, stack))
+            outputs = self.run(body, [*consts, *carry, *sliced], where.iteration(i, stack))
             carry, rows[i] = outputs[:carried], outputs[carried:]
         columns = zip(*(rows.pop(i) for i in order), strict=True)
         return carry + [
@@ -182,17 +203,21 @@ class Interpreter:
             for c in columns
         ]
 
-    def _while(self, where: Where, inputs: list[Tagged]) -> list[Tagged]:
+    def _while(self, where: Location, inputs: list[Tagged]) -> list[Tagged]:
         params = where.eqn.params
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry, i = inputs[second:], 0
-        while self.run(params["cond_jaxpr"], [*inputs[:first], *carry], where.trip(i))[0].value:
-            carry = self.run(params["body_jaxpr"], [*inputs[first:second], *carry], where.trip(i))
+        while self.run(params["cond_jaxpr"], [*inputs[:first], *carry], where.iteration(i))[
+            0
+        ].value:
+            carry = self.run(
+                params["body_jaxpr"], [*inputs[first:second], *carry], where.iteration(i)
+            )
             i += 1
         return carry
 
 
-def _stack(values: list[Any]) -> jax.Array:
+def _stack(values: list[Value]) -> jax.Array:
     if jnp.issubdtype(values[0].dtype, jax.dtypes.extended):
         return jnp.stack(values)
     return jnp.asarray(np.stack(values))  # jnp.stack would compile anew for each length.

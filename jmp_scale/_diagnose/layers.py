@@ -34,7 +34,7 @@ class Layer:
     flag: str | None
 
 
-def _trouble(layer: Layer) -> tuple[int, bool, float, int]:
+def _severity(layer: Layer) -> tuple[int, bool, float, int]:
     norm, explodes = layer.mean_norm or 0.0, layer.flag == "exploding"
     size = norm if explodes else 1 / (1 + norm) if layer.flag else 0.0
     return layer.overflows, explodes, size, layer.underflows
@@ -51,7 +51,7 @@ class LayerReport(Report):
     layers: tuple[Layer, ...]
 
     def __str__(self) -> str:
-        ranked = sorted(self.layers, key=_trouble, reverse=True)
+        ranked = sorted(self.layers, key=_severity, reverse=True)
         rows = [(x.name, x.mean_norm, x.overflows, x.underflows, x.flag or "") for x in ranked]
         return table(("layer", "mean norm", "overflows", "underflows", "flag"), rows)
 

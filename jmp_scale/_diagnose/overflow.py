@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,12 @@ from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.report import Report, printable
 from jmp_scale._common.trees import PyTree
 from jmp_scale._diagnose import remedies
-from jmp_scale._diagnose.blame import Blame, Tracker, bad_values, describe, of_argument
-from jmp_scale._diagnose.interpreter import Interpreter, Tagged, Where
-from jmp_scale._diagnose.program import Program, gradient_program, maker, plain_program
-from jmp_scale._diagnose.sites import matmuls_of
+from jmp_scale._diagnose.blame import FAULT, Blame, Tracker, bad_values, blame_argument, describe
+from jmp_scale._diagnose.interpreter import Interpreter, Location, Tagged
+from jmp_scale._diagnose.matmuls import matmuls_of
+from jmp_scale._diagnose.program import Program, producer, trace_loss, trace_without_autocast
+from jmp_scale._diagnose.reference import Reference, norm
 from jmp_scale._diagnose.trained import Argnums, is_masked
-from jmp_scale._diagnose.trials import float32_gradient
-from jmp_scale._jaxpr.walk import Jaxpr
 from jmp_scale._precision.recipes import NAMED
 from jmp_scale._scaling.finite import all_finite
 from jmp_scale._scaling.lookup import current_scale, find_guard, instances
@@ -86,20 +85,16 @@ class OverflowReport(Report):
         return "\n".join([title, *lines])
 
 
-def _track(jaxpr: Jaxpr, args: list[Tagged]) -> tuple[list[Tagged], Tracker]:
-    tracker = Tracker()
-    return Interpreter(tracker).run(jaxpr, args), tracker
-
-
-def _identity(blame: Blame) -> Any:
+def _origin_key(blame: Blame) -> object:
+    """Identifies an operation across two programs that were traced from the same code."""
     return blame.where and (blame.where.line, blame.where.scope, blame.where.eqn.primitive)
 
 
 def _largest_finite_scale(program: Program, scale: float) -> float | None:
-    both = program.both
-    run = jax.jit(lambda consts, *args: all_finite(jax.core.eval_jaxpr(both.jaxpr, consts, *args)))
+    jaxpr = program.value_and_grad
+    run = jax.jit(lambda consts, *args: all_finite(jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *args)))
     lower = (2.0**n for n in range(math.ceil(math.log2(scale)) - 1, -1, -1))
-    return next((s for s in lower if run(both.consts, jnp.float32(s), *program.inputs)), None)
+    return next((s for s in lower if run(jaxpr.consts, jnp.float32(s), *program.inputs)), None)
 
 
 class _Verdict(NamedTuple):
@@ -117,13 +112,12 @@ def _verdict(given: Program, plain: Program, blame: Blame, phase: str, scale: fl
             f"Use a lower scale: it is finite at {lower:g}, which a dynamic scale finds by itself."
         )
         return _Verdict("loss_scale", advice)
-    reference = float32_gradient(plain)
-    if not any(map(bad_values, reference)):
-        advice, matmuls = remedies.in_float32(given, reference, scale)
-        others = remedies.other_policies(given, plain, reference, scale)
-        return _Verdict(
-            "precision", " ".join(["It is finite in float32.", advice, *others]), matmuls
-        )
+    loss, *grads = plain.interpret(Interpreter.in_float32())
+    if not any(map(bad_values, [loss, *grads])):
+        reference = Reference(grads)
+        advice, matmuls = remedies.keep_in_float32(given, reference, scale)
+        other = remedies.other_policy(given, plain, reference, scale)
+        return _Verdict("precision", f"It is finite in float32. {advice} {other}".strip(), matmuls)
     if blame.from_mask:
         advice = (
             "An infinite mask or constant became NaN, as when a whole row is masked; it would in "
@@ -141,7 +135,7 @@ def _verdict(given: Program, plain: Program, blame: Blame, phase: str, scale: fl
 
 def _note_on_masks(program: Program, grads: list[Tagged], state: PyTree) -> str:
     """A mask inside the optimizer comes after the check, so a frozen weight can cause a skip."""
-    pairs = zip(program.differentiated, grads, strict=True)
+    pairs = zip(program.trained, grads, strict=True)
     paths = [program.paths[i] for i, grad in pairs if bad_values(grad.value)]
     if not paths or not all(is_masked(path, state) for path in paths):
         return ""
@@ -152,19 +146,24 @@ def _note_on_masks(program: Program, grads: list[Tagged], state: PyTree) -> str:
     )
 
 
-def _too_large(program: Program, grads: list[Tagged], scale: float) -> OverflowReport | None:
+def _norm_overflow(program: Program, grads: list[Tagged], scale: float) -> OverflowReport | None:
     """Gradients can be finite and still have the step skipped, if their squared norm is not."""
-    norms = [float(np.linalg.norm(np.abs(np.asarray(x.value)).astype(np.float64))) for x in grads]
+    norms = [norm(x.value) for x in grads]
     limit = math.sqrt(jnp.finfo(jnp.result_type(jnp.float32, *(x.value for x in grads))).max)
     if math.hypot(*norms) <= limit * min(scale, 1):
         return None
     i = int(np.argmax(norms))
-    eqn = maker(program.both, program.both.jaxpr.outvars[1 + i])
-    where, is_scale = Where((eqn,) if eqn else ()), math.hypot(*norms) / scale <= limit
-    name = program.names[program.differentiated[i]]
+    eqn = producer(program.value_and_grad, program.value_and_grad.jaxpr.outvars[1 + i])
+    where, is_scale = Location((eqn,) if eqn else ()), math.hypot(*norms) / scale <= limit
+    name = program.names[program.trained[i]]
     advice = "Use a lower scale." if is_scale else "The run has diverged, as it would in float32."
     return OverflowReport(
-        *(False, scale, where.line, where.scope, "backward", "the gradient norm"),
+        finite=False,
+        loss_scale=scale,
+        location=where.line,
+        scope=where.scope,
+        phase="backward",
+        operation="the gradient norm",
         inputs=(describe(grads[i].value),),
         cause="loss_scale" if is_scale else "float32",
         remedy=f"The gradient of {name} is finite, but its square is not. {advice}",
@@ -185,8 +184,8 @@ def _all_clear(state: PyTree, scale: float) -> OverflowReport:
 
 
 def explain_overflow(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Callable[..., PyTree],
+    *args: PyTree,
     state: PyTree = None,
     argnums: Argnums = 0,
     has_aux: bool = False,
@@ -225,32 +224,51 @@ def explain_overflow(
       >>> "overrides={'head': 'float32'}" in report.remedy
       True
     """
-    program = gradient_program(fun, args, argnums, has_aux, state)
+    program = trace_loss(fun, args, argnums, has_aux, state)
     scale = 1.0 if state is None else float(np.ravel(current_scale(state))[0])
-    tags = list(map(of_argument, program.inputs, program.names))
-    inputs = program.tagged(jnp.float32(scale), tags)
-    (loss, *grads), tracker = _track(program.both, inputs)
-    failed = [loss] if bad_values(loss.value) else [x for x in grads if bad_values(x.value)]
+    inputs = program.tagged_inputs(list(map(blame_argument, program.inputs, program.names)))
+    tracker = Tracker()
+    loss, *grads = Interpreter(tracker).run(
+        program.value_and_grad, [Tagged(jnp.float32(scale)), *inputs]
+    )
+    is_loss_bad = bool(bad_values(loss.value))
+    failed = [loss] if is_loss_bad else [x for x in grads if bad_values(x.value)]
     if not failed:
-        return _too_large(program, grads, scale) or _all_clear(state, scale)
-    blame = tracker.merge([x.tag for x in failed]) or Blame(0, 0, None, result="a constant")
-    # Factors of the derivative are computed early, so their place in the program does not tell.
-    is_forward = failed[0] is loss or blame.argument is not None
-    if not is_forward:
-        births = _track(program.forward, inputs[1:])[1].births
-        is_forward = _identity(blame) in map(_identity, births)
-    phase, where = "forward" if is_forward else "backward", blame.where or Where()
-    verdict = _verdict(program, plain_program(program, fun, args, has_aux), blame, phase, scale)
-    note = "" if failed[0] is loss else _note_on_masks(program, grads, state)
+        return _norm_overflow(program, grads, scale) or _all_clear(state, scale)
+    blame = tracker.merge([x.tag for x in failed]) or Blame(FAULT, 0, None, result="a constant")
+    is_forward = is_loss_bad or blame.argument is not None or _is_forward(blame, program, inputs)
+    phase, where = "forward" if is_forward else "backward", blame.where or Location()
+    plain = trace_without_autocast(program, fun, args, has_aux)
+    verdict = _verdict(program, plain, blame, phase, scale)
+    note = "" if is_loss_bad else _note_on_masks(program, grads, state)
     return OverflowReport(
-        *(False, scale, where.line, _module(program, where), phase, _operation(where)),
-        *(where.iterations, blame.inputs, blame.result, verdict.cause, note + verdict.remedy),
+        finite=False,
+        loss_scale=scale,
+        location=where.line,
+        scope=_module(program, where),
+        phase=phase,
+        operation=_operation(where),
+        iterations=where.iterations,
+        inputs=blame.inputs,
+        result=blame.result,
+        cause=verdict.cause,
+        remedy=note + verdict.remedy,
         depth=where.depth,
         matmuls=verdict.matmuls,
     )
 
 
-def _module(program: Program, where: Where) -> str:
+def _is_forward(blame: Blame, program: Program, inputs: list[Tagged]) -> bool:
+    """Whether the blamed operation also fails when only the loss is computed.
+
+    JAX computes residuals along with the forward pass, so its place in the program does not tell.
+    """
+    tracker = Tracker()
+    Interpreter(tracker).run(program.forward, inputs)
+    return _origin_key(blame) in map(_origin_key, tracker.origins)
+
+
+def _module(program: Program, where: Location) -> str:
     """The scope, or in a scan over layers that opens none, the path of the nearest weights."""
     if not where.depth:
         return where.scope
@@ -260,7 +278,7 @@ def _module(program: Program, where: Where) -> str:
     return next(named, "") or where.module or where.stack
 
 
-def _operation(where: Where) -> str | None:
+def _operation(where: Location) -> str | None:
     if not where.eqns:
         return None
     eqn = where.eqn

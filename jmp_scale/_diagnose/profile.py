@@ -6,25 +6,22 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jmp_scale._autocast.api import autocast, without_autocast
 from jmp_scale._autocast.fusion.primitive import fused_p
 from jmp_scale._autocast.matmul import matmul_p
-from jmp_scale._autocast.memory import saved_bytes
 from jmp_scale._common.report import Report, byte_size, table
-from jmp_scale._common.trees import widen
-from jmp_scale._diagnose.exact import at_highest
-from jmp_scale._diagnose.program import gradient_program, loss_only
-from jmp_scale._diagnose.trained import Argnums, weights_of
+from jmp_scale._common.trees import PyTree
+from jmp_scale._diagnose.gradients import CompiledGradient, Loss, residual_bytes, value_and_grad
+from jmp_scale._diagnose.program import loss_only
+from jmp_scale._diagnose.reference import TOLERANCE, Reference
+from jmp_scale._diagnose.trained import Argnums
 from jmp_scale._jaxpr.staging import stage
 from jmp_scale._jaxpr.walk import all_eqns
 from jmp_scale._precision.policy import Policy, as_policy, format_of
-from jmp_scale._scaling.finite import all_finite
 from jmp_scale._targets.api import estimate
 from jmp_scale._targets.compilers import offline
 from jmp_scale._targets.report import Estimate, milliseconds
@@ -121,35 +118,6 @@ def _error(row: PolicyProfile) -> str | None:
     return f"{row.gradient_error:.2%}" if math.isfinite(row.gradient_error) else "not finite"
 
 
-class _Compiled:
-    def __init__(
-        self,
-        fun: Callable[..., Any],
-        args: Any,
-        argnums: Argnums,
-        is_float16: bool,
-        *,
-        exact: bool = False,
-    ) -> None:
-        start = time.perf_counter()
-        program = gradient_program(fun, args, argnums, has_aux=False, fused=True)
-        both, self._inputs = at_highest(program.both) if exact else program.both, program.inputs
-        self._consts = both.consts
-        run = jax.jit(lambda consts, *values: jax.core.eval_jaxpr(both.jaxpr, consts, *values))
-        self.executable = run.lower(self._consts, jnp.float32(1), *self._inputs).compile()
-        self.compile_seconds = time.perf_counter() - start
-        self.scale = 2.0**16 if is_float16 else 1.0
-        while self.scale > 1 and not all_finite(self()):  # Where a dynamic scale would settle.
-            self.scale /= 2
-
-    def __call__(self) -> list[Any]:
-        outputs = self.executable(self._consts, jnp.float32(self.scale), *self._inputs)
-        return jax.block_until_ready(outputs)
-
-    def gradients(self) -> list[Any]:
-        return [widen(x) / self.scale for x in self()[1:]]
-
-
 def _recommend(rows: Sequence[PolicyProfile], tolerance: float) -> tuple[str, str]:
     full, *others = rows
     if not others:
@@ -163,9 +131,9 @@ def _recommend(rows: Sequence[PolicyProfile], tolerance: float) -> tuple[str, st
         speed = full.step_seconds / fastest.step_seconds
         return fastest.policy, f"it is the fastest accurate one, at {speed:.2f}x float32's speed"
     reason = "no accurate policy is clearly faster"
-    leanest = min(accurate, key=lambda row: row.xla_temporary_bytes or 0)
-    if (leanest.xla_temporary_bytes or math.inf) < _WORTHWHILE * (full.xla_temporary_bytes or 0):
-        reason += f", though {leanest.policy} needs less memory"
+    smallest = min(accurate, key=lambda row: row.xla_temporary_bytes or 0)
+    if (smallest.xla_temporary_bytes or math.inf) < _WORTHWHILE * (full.xla_temporary_bytes or 0):
+        reason += f", though {smallest.policy} needs less memory"
     return full.policy, reason
 
 
@@ -188,121 +156,101 @@ def _recommend_for_target(rows: Sequence[PolicyProfile], tolerance: float) -> tu
     return fastest.policy, reason + "; pass real arrays to check its error" * (not _was_run(full))
 
 
-def _run_all(
-    funs: Mapping[str, Callable[..., Any]], named: Mapping[str, Policy], args: Any, argnums: Argnums
-) -> tuple[dict[str, _Compiled], dict[str, float]]:
-    """Compiles each policy's gradient for this machine, and measures its error."""
-    runs = {
-        name: _Compiled(funs[name], args, argnums, policy.compute_dtype == jnp.float16)
-        for name, policy in named.items()
-    }
-    exact = _Compiled(funs["float32"], args, argnums, is_float16=False, exact=True).gradients()
-    if not all_finite(exact):
-        raise ValueError("The float32 gradient is not finite. explain_overflow can say why.")
-    errors, norm = {}, float(optax.tree.norm(exact)) or 1.0
-    for name, run in runs.items():
-        errors[name] = float(optax.tree.norm(optax.tree.sub(run.gradients(), exact))) / norm
-    return runs, errors
+@dataclasses.dataclass(frozen=True)
+class _Candidates:
+    """One loss under each of several policies. Both mappings are by the policy's name."""
 
+    policies: Mapping[str, Policy]
+    losses: Mapping[str, Loss]
+    args: Sequence[PyTree]
+    argnums: Argnums
 
-def _timed_rows(
-    funs: Mapping[str, Callable[..., Any]],
-    named: Mapping[str, Policy],
-    args: Any,
-    argnums: Argnums,
-    repeats: int,
-) -> tuple[PolicyProfile, ...]:
-    runs, errors = _run_all(funs, named, args, argnums)
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for name in list(runs) * repeats:
-        start = time.perf_counter()
-        runs[name]()
-        times[name].append(time.perf_counter() - start)
-    return tuple(
-        PolicyProfile(
-            policy=name,
-            loss_scale=run.scale,
-            step_seconds=statistics.median(times[name]),
-            compile_seconds=run.compile_seconds,
-            saved_bytes=_saved_bytes(funs[name], args, argnums),
-            xla_temporary_bytes=getattr(
-                run.executable.memory_analysis(), "temp_size_in_bytes", None
-            ),
-            gradient_error=errors[name],
+    def _compile(self) -> tuple[dict[str, CompiledGradient], dict[str, float]]:
+        """Compiles each policy's gradient for this machine, and measures its error."""
+        runs = {
+            name: CompiledGradient(
+                self.losses[name], self.args, self.argnums, needs_scale=_needs_loss_scale(policy)
+            )
+            for name, policy in self.policies.items()
+        }
+        full = self.losses["float32"]
+        _, *grads = CompiledGradient(full, self.args, self.argnums, highest_precision=True)()
+        if not math.isfinite((reference := Reference(grads)).norm):
+            raise ValueError("The float32 gradient is not finite. explain_overflow can say why.")
+        return runs, {name: reference.error(run()[1:], run.scale) for name, run in runs.items()}
+
+    def timed(self, repeats: int) -> tuple[PolicyProfile, ...]:
+        runs, errors = self._compile()
+        times: dict[str, list[float]] = {name: [] for name in runs}
+        for name in list(runs) * repeats:
+            start = time.perf_counter()
+            runs[name]()
+            times[name].append(time.perf_counter() - start)
+        return tuple(
+            PolicyProfile(
+                policy=name,
+                loss_scale=run.scale,
+                step_seconds=statistics.median(times[name]),
+                compile_seconds=run.compile_seconds,
+                saved_bytes=residual_bytes(self.losses[name], self.args, self.argnums),
+                xla_temporary_bytes=getattr(
+                    run.executable.memory_analysis(), "temp_size_in_bytes", None
+                ),
+                gradient_error=errors[name],
+            )
+            for name, run in runs.items()
         )
-        for name, run in runs.items()
-    )
 
-
-def _flattened(
-    loss: Callable[..., Any], args: Sequence[Any], argnums: Argnums
-) -> tuple[Callable[..., jax.Array], dict[int, Any], dict[int, Any]]:
-    """The loss as a function of its trained arrays and its other arrays, and those two."""
-    staged = stage(loss, args, {}, scoped=True)
-    weights, program = weights_of(staged, args, argnums), staged.jaxpr
-
-    def flat(trained: dict[int, jax.Array], others: dict[int, jax.Array]) -> jax.Array:
-        values = jax.tree.leaves(trained | others)
-        return jax.core.eval_jaxpr(program.jaxpr, program.consts, *values)[0]
-
-    trained = {i: x for i, x in enumerate(staged.inputs) if weights.get(i)}
-    return flat, trained, {i: x for i, x in enumerate(staged.inputs) if i not in trained}
-
-
-def _saved_bytes(loss: Callable[..., Any], args: Sequence[Any], argnums: Argnums) -> int:
-    return saved_bytes(*_flattened(loss, args, argnums)).total
-
-
-def _value_and_grad(loss: Callable[..., Any], argnums: Argnums) -> Callable[..., Any]:
-    """Like JAX's, for arguments that may also hold NNX objects, integers and static values."""
-
-    def both(*args: Any) -> Any:
-        flat, trained, others = _flattened(loss, args, argnums)
-        return jax.value_and_grad(flat)(trained, others)
-
-    return both
-
-
-def _estimated_rows(
-    funs: Mapping[str, Callable[..., Any]],
-    named: Mapping[str, Policy],
-    args: Any,
-    argnums: Argnums,
-    target: str,
-) -> tuple[PolicyProfile, ...]:
-    reports, seconds = {}, {}
-    for name, fun in funs.items():
-        start = time.perf_counter()
-        reports[name] = estimate(_value_and_grad(fun, argnums), *args, target=target)
-        seconds[name] = time.perf_counter() - start
-    runs, errors = ({}, {}) if _has_shapes(args) else _run_all(funs, named, args, argnums)
-    return tuple(
-        PolicyProfile(
-            policy=name,
-            loss_scale=runs[name].scale if runs else math.nan,
-            step_seconds=math.inf if report.seconds is None else report.seconds,
-            compile_seconds=seconds[name],
-            saved_bytes=_saved_bytes(funs[name], args, argnums),
-            xla_temporary_bytes=report.temporary_bytes,
-            gradient_error=errors.get(name, math.nan),
-            estimate=report,
+    def estimated(self, target: str) -> tuple[PolicyProfile, ...]:
+        reports, seconds = {}, {}
+        for name, loss in self.losses.items():
+            start = time.perf_counter()
+            reports[name] = estimate(value_and_grad(loss, self.argnums), *self.args, target=target)
+            seconds[name] = time.perf_counter() - start
+        runs, errors = ({}, {}) if _has_shapes(self.args) else self._compile()
+        return tuple(
+            PolicyProfile(
+                policy=name,
+                loss_scale=runs[name].scale if runs else math.nan,
+                step_seconds=math.inf if report.seconds is None else report.seconds,
+                compile_seconds=seconds[name],
+                saved_bytes=residual_bytes(self.losses[name], self.args, self.argnums),
+                xla_temporary_bytes=report.temporary_bytes,
+                gradient_error=errors.get(name, math.nan),
+                estimate=report,
+            )
+            for name, report in reports.items()
         )
-        for name, report in reports.items()
-    )
 
 
-def _has_shapes(args: Any) -> bool:
+def _needs_loss_scale(policy: Policy) -> bool:
+    return policy.compute_dtype == jnp.float16 and not policy.per_matmul_scale
+
+
+def _has_shapes(args: Sequence[PyTree]) -> bool:
     return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args))
 
 
+def _by_name(policies: Sequence[Policy | str], target: str | None) -> dict[str, Policy]:
+    """The policies to compare, after float32, by the name of their row."""
+    policies = [policies] if isinstance(policies, str | Policy) else policies
+    found = {}
+    for given in ("float32", *policies):
+        # Every target has bfloat16, even if the attached device does not.
+        policy = as_policy("mixed_bfloat16" if target and given == "mixed" else given)
+        is_scaled = isinstance(given, Policy) and given.per_matmul_scale
+        found[f"{given} with per_matmul_scale" if is_scaled else str(given)] = policy
+    return found
+
+
 def profile(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Callable[..., PyTree],
+    *args: PyTree,
     policies: Sequence[Policy | str] = ("mixed_bfloat16", "mixed_float16", "mixed_float8"),
     argnums: Argnums = 0,
     has_aux: bool = False,
     repeats: int = 10,
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     target: str | None = None,
 ) -> Profile:
     """Compares the time, memory and error of a loss's gradient under several policies.
@@ -349,19 +297,16 @@ def profile(
             raise ValueError(
                 "fun calls autocast, which would overrule each policy. Pass it without."
             )
-        policies = [policies] if isinstance(policies, str | Policy) else policies
-        named = {str(policy): as_policy(policy) for policy in ("float32", *policies)}
-        funs = {name: autocast(loss, policy) for name, policy in named.items()}
-        if target is None:
-            rows = _timed_rows(funs, named, args, argnums, repeats)
-        else:
-            rows = _estimated_rows(funs, named, args, argnums, target)
-    # A policy none of whose matmuls take its format is only another one under a wrong name.
-    real = [
-        row
-        for row in rows[1:]
-        if format_of(named[row.policy]) in funs[row.policy].plan(*args).shares
+        named = _by_name(policies, target)
+        losses = {name: autocast(loss, policy) for name, policy in named.items()}
+        candidates = _Candidates(named, losses, args, argnums)
+        rows = candidates.timed(repeats) if target is None else candidates.estimated(target)
+    # A policy whose format no matmul takes runs as some other policy, so it is not recommended.
+    full, *others = rows
+    distinct = [
+        x for x in others if format_of(named[x.policy]) in losses[x.policy].plan(*args).shares
     ]
-    if full := rows[0].estimate:
-        return Profile(full.target, rows, *_recommend_for_target([rows[0], *real], tolerance))
-    return Profile(jax.devices()[0].device_kind, rows, *_recommend([rows[0], *real], tolerance))
+    if full.estimate:
+        choice = _recommend_for_target([full, *distinct], tolerance)
+        return Profile(full.estimate.target, rows, *choice)
+    return Profile(jax.devices()[0].device_kind, rows, *_recommend([full, *distinct], tolerance))

@@ -1,33 +1,49 @@
-"""A loss and its scaled gradient, as one jaxpr."""
+"""A user's loss as a jaxpr, with its inputs, their names and its gradient."""
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jmp_scale._autocast.api import autocast, without_autocast
 from jmp_scale._autocast.fusion.choose import as_written
+from jmp_scale._autocast.origins import Leaf, Place
+from jmp_scale._autocast.plan import Body, plan_body
+from jmp_scale._autocast.settings import Settings
 from jmp_scale._common.trees import PyTree, is_floating, widen
-from jmp_scale._diagnose.exact import with_rounding_inside
-from jmp_scale._diagnose.interpreter import Tagged
-from jmp_scale._diagnose.source import with_lines_in_rules
+from jmp_scale._diagnose.interpreter import Interpreter, Tagged
+from jmp_scale._diagnose.rewrite import with_lines_in_rules, with_rounding_inside
 from jmp_scale._diagnose.trained import Argnums, weights_of
 from jmp_scale._jaxpr.replay import as_if
-from jmp_scale._jaxpr.staging import stage
-from jmp_scale._jaxpr.walk import Eqn, Jaxpr
+from jmp_scale._jaxpr.staging import Staged, stage
+from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value
 from jmp_scale._precision.policy import Policy
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    forward: Jaxpr  # inputs -> the loss, and then whatever NNX objects changed
-    inputs: list[Any]
+    """A traced call of a loss.
+
+    Attributes:
+      forward: Takes the inputs, and gives the loss followed by any changes to NNX objects.
+      inputs: The arrays in the arguments.
+      names: The name of each, such as `args[0]/head/kernel`.
+      weights: The positions of the inputs that are weights, and whether each is trained.
+    """
+
+    forward: Jaxpr
+    inputs: list[Value]
     names: list[str]
-    weights: dict[int, bool]  # The inputs that are weights, and whether each is trained.
+    weights: dict[int, bool]
+
+    @classmethod
+    def of(cls, staged: Staged, weights: dict[int, bool]) -> "Program":
+        located = zip(staged.positions(), staged.names(), strict=True)
+        names = [f"args[{i}]/{name}".rstrip("/") for i, name in located]
+        return cls(staged.jaxpr, jax.device_put(staged.inputs), names, weights)
 
     @property
     def paths(self) -> list[str]:
@@ -35,49 +51,74 @@ class Program:
         return [name.partition("/")[2] for name in self.names]
 
     @property
-    def differentiated(self) -> list[int]:
+    def trained(self) -> list[int]:
+        """The positions of the inputs that are differentiated."""
         return [i for i, is_trained in self.weights.items() if is_trained]
 
-    def _loss(self, values: Sequence[Any]) -> jax.Array:
+    def plan(self, settings: Settings) -> Body:
+        """What `autocast` would do to the program."""
+        root = Place((), tuple(Leaf(*pair) for pair in enumerate(self.paths)))
+        return plan_body(self.forward, root, settings)
+
+    def _loss(self, values: Sequence[Value]) -> jax.Array:
         return jax.core.eval_jaxpr(self.forward.jaxpr, self.forward.consts, *values)[0]
 
     @functools.cached_property
-    def both(self) -> Jaxpr:
-        """scale, *inputs -> the loss, *gradients"""
-        last = maker(self.forward, self.forward.jaxpr.outvars[0])
+    def value_and_grad(self) -> Jaxpr:
+        """Takes a loss scale and the inputs, and gives the loss and then the scaled gradients."""
+        last = producer(self.forward, self.forward.jaxpr.outvars[0])
 
-        def both(scale: jax.Array, *values: Any) -> list[Any]:
-            def loss(some: dict[int, Any]) -> jax.Array:
-                result = self._loss([some.get(i, x) for i, x in enumerate(values)])
+        def value_and_grad(scale: jax.Array, *values: Value) -> list[jax.Array]:
+            def loss(trained: dict[int, Value]) -> jax.Array:
+                result = self._loss([trained.get(i, x) for i, x in enumerate(values)])
                 if last is None:
                     return widen(result)
                 with as_if(last):  # A scale too large for a float16 loss is blamed on its line.
                     return widen(result)
 
-            value, pull_back = jax.vjp(loss, {i: values[i] for i in self.differentiated})
+            value, pull_back = jax.vjp(loss, {i: values[i] for i in self.trained})
             (grads,) = pull_back(scale.astype(value.dtype))
             return [value, *grads.values()]
 
-        return jax.make_jaxpr(both)(jnp.float32(1), *self.inputs)
+        return jax.make_jaxpr(value_and_grad)(jnp.float32(1), *self.inputs)
 
-    def tagged(self, scale: jax.Array, tags: Sequence[Any] | None = None) -> list[Tagged]:
-        """The arguments of `both`, for an interpreter."""
-        paths, tags = self.paths, tags or [None] * len(self.inputs)
-        weights = [paths[i] if i in self.weights else None for i in range(len(paths))]
-        return [Tagged(scale), *map(Tagged, self.inputs, tags, weights)]
+    def tagged_inputs(self, tags: Sequence[object] | None = None) -> list[Tagged]:
+        """The inputs as an interpreter takes them, with an observer's tag for each."""
+        paths = [path if i in self.weights else None for i, path in enumerate(self.paths)]
+        return list(map(Tagged, self.inputs, tags or [None] * len(paths), paths))
 
-    def under(self, policy: Policy, **options: Any) -> "Program":
+    def interpret(self, interpreter: Interpreter, scale: float = 1.0) -> list[Value]:
+        """Runs `value_and_grad` one operation at a time."""
+        inputs = [Tagged(jnp.float32(scale)), *self.tagged_inputs()]
+        return [x.value for x in interpreter.run(self.value_and_grad, inputs)]
+
+    def autocast(self, policy: Policy, overrides: Mapping[str, str] | None = None) -> "Program":
         """The program that `autocast` makes of this one."""
         loss = lambda *named: self._loss(jax.tree.leaves(named))
         named = [{path: x} for path, x in zip(self.paths, self.inputs, strict=True)]
-        # The warnings would be about a call of ours.
+        # The user did not make this call, so its warnings would only confuse.
         with warnings.catch_warnings(action="ignore"), as_written(True):
-            forward = jax.make_jaxpr(autocast(loss, policy, **options))(*named)
+            forward = jax.make_jaxpr(autocast(loss, policy, overrides=overrides))(*named)
         return dataclasses.replace(self, forward=with_rounding_inside(forward))
 
 
-def loss_only(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
-    def loss(*args: Any) -> Any:
+def producer(jaxpr: Jaxpr, var: Atom) -> Eqn | None:
+    """The equation that computes `var`, unless it is an input or a literal."""
+    return next((eqn for eqn in reversed(jaxpr.eqns) if any(v is var for v in eqn.outvars)), None)
+
+
+def check_concrete(tree: PyTree, argument: str) -> None:
+    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree)):
+        raise TypeError(
+            f"{argument} must hold real values, not tracers or shapes. Pass arrays, and make this "
+            "call outside jit."
+        )
+
+
+def loss_only(fun: Callable[..., PyTree], has_aux: bool) -> Callable[..., jax.Array]:
+    """`fun` without its auxiliary result. It raises if what is left is not a scalar."""
+
+    def loss(*args: PyTree) -> jax.Array:
         value = fun(*args)
         value = value[0] if has_aux and isinstance(value, tuple | list) else value
         if not is_floating(value) or value.shape:
@@ -90,37 +131,28 @@ def loss_only(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     return loss
 
 
-def maker(jaxpr: Jaxpr, var: Any) -> Eqn | None:
-    return next((eqn for eqn in reversed(jaxpr.eqns) if any(v is var for v in eqn.outvars)), None)
-
-
-def gradient_program(
-    fun: Callable[..., Any],
-    args: Sequence[Any],
+def trace_loss(
+    fun: Callable[..., PyTree],
+    args: Sequence[PyTree],
     argnums: Argnums,
     has_aux: bool,
     state: PyTree = None,
     fused: bool = False,
 ) -> Program:
-    """Unless `fused`, every matmul of an `autocast` is an equation that can be looked at."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
-        raise TypeError("This runs on the host and needs real values. Call it outside jit.")
+    """Traces a call. Unless `fused`, each matmul of an `autocast` stays an equation of its own."""
+    check_concrete(args, "args")
     args = [jnp.asarray(arg) if isinstance(arg, float) else arg for arg in args]
     with as_written(not fused):
         staged = stage(loss_only(fun, has_aux), args, {}, scoped=True)
-    located = zip(staged.positions(), staged.names(), strict=True)
-    return Program(
-        forward=with_lines_in_rules(staged.jaxpr if fused else with_rounding_inside(staged.jaxpr)),
-        inputs=[jnp.asarray(x) for x in staged.inputs],
-        names=[f"args[{i}]/{name}".rstrip("/") for i, name in located],
-        weights=weights_of(staged, args, argnums, state),
-    )
+    program = Program.of(staged, weights_of(staged, args, argnums, state))
+    forward = staged.jaxpr if fused else with_rounding_inside(staged.jaxpr)
+    return dataclasses.replace(program, forward=with_lines_in_rules(forward))
 
 
-def plain_program(
-    given: Program, fun: Callable[..., Any], args: Sequence[Any], has_aux: bool
+def trace_without_autocast(
+    given: Program, fun: Callable[..., PyTree], args: Sequence[PyTree], has_aux: bool
 ) -> Program:
     """The program of `fun` without the `autocast` around it. If there is none, `given` itself."""
     if (inner := without_autocast(fun)) is fun:
         return given
-    return dataclasses.replace(given, forward=gradient_program(inner, args, (), has_aux).forward)
+    return dataclasses.replace(given, forward=trace_loss(inner, args, (), has_aux).forward)

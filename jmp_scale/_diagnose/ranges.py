@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jmp_scale._common.trees import is_floating, is_inexact
 from jmp_scale._precision.casts import saturating_cast
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 _CHUNK = 2**18  # Values looked at in one go, which bounds the memory used.
 _NARROWER = [f for f in FORMATS.values() if f.name != "float64"]
-_MASKED = -1e37
+_MASKED = -1e37  # A lower value is taken for an attention mask.
 
 
 def overflow_threshold(f: NumberFormat) -> float:
@@ -69,9 +70,9 @@ class RangeCounter:
         self._count = self._nonfinite = 0
         self._min, self._max, self._norm = math.inf, -math.inf, 0.0
         self._exponents: collections.Counter[int] = collections.Counter()
-        self._fates: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._outcomes: collections.Counter[tuple[str, str]] = collections.Counter()
 
-    def add(self, array: Any, ignore_masks: bool = False) -> None:
+    def add(self, array: ArrayLike, ignore_masks: bool = False) -> None:
         flat = np.asarray(array).reshape(-1)
         for start in range(0, flat.size, _CHUNK):
             chunk = flat[start : start + _CHUNK]
@@ -96,13 +97,17 @@ class RangeCounter:
         self._exponents.update({e: n for e, n in counts if n})
         for f in _NARROWER:
             vanish = np.count_nonzero(sizes <= f.min_subnormal / 2)
-            self._fates[f.name, "overflow"] += int(np.count_nonzero(sizes >= overflow_threshold(f)))
-            self._fates[f.name, "subnormal"] += int(np.count_nonzero(sizes < f.min_normal) - vanish)
-            self._fates[f.name, "vanish"] += int(vanish)
+            self._outcomes[f.name, "overflow"] += int(
+                np.count_nonzero(sizes >= overflow_threshold(f))
+            )
+            self._outcomes[f.name, "subnormal"] += int(
+                np.count_nonzero(sizes < f.min_normal) - vanish
+            )
+            self._outcomes[f.name, "vanish"] += int(vanish)
 
     def result(self, name: str, kind: str, depth: tuple[int, ...] = ()) -> Range:
         nonzero, has_values = max(self._exponents.total(), 1), self._min <= self._max
-        fates = ("overflow", "subnormal", "vanish")
+        outcomes = ("overflow", "subnormal", "vanish")
         return Range(
             name=name,
             kind=kind,
@@ -113,13 +118,14 @@ class RangeCounter:
             norm=self._norm,
             histogram=dict(sorted(self._exponents.items())),
             shares={
-                f.name: {k: self._fates[f.name, k] / nonzero for k in fates} for f in _NARROWER
+                f.name: {k: self._outcomes[f.name, k] / nonzero for k in outcomes}
+                for f in _NARROWER
             },
             depth=depth,
         )
 
 
-def round_trip(tree: T, dtype: Any, *, saturate: bool = False) -> T:
+def round_trip(tree: T, dtype: DTypeLike, *, saturate: bool = False) -> T:
     """Rounds the floating-point arrays of a pytree to a format, and casts them back.
 
     Use it to see what a cast would do to some values. XLA may drop a cast that is undone at once,
@@ -145,19 +151,18 @@ def round_trip(tree: T, dtype: Any, *, saturate: bool = False) -> T:
     """
     target = number_format(dtype).dtype
 
-    def there_and_back(x: Any) -> Any:
+    def rounded(x: Any) -> Any:
         if type(x) is float:
-            return float(there_and_back(np.float64(x)))
+            return float(rounded(np.float64(x)))
         if is_inexact(x) and np.iscomplexobj(x):
             x = jax.numpy.asarray(x)
-            return jax.lax.complex(there_and_back(x.real), there_and_back(x.imag))
+            return jax.lax.complex(rounded(x.real), rounded(x.imag))
         if not is_floating(x):
             return x
         with np.errstate(over="ignore"):
             narrow = saturating_cast(x, target) if saturate else x.astype(target)
-        # Without the barrier XLA may drop the pair of casts.
-        return (
-            jax.lax.optimization_barrier(narrow) if isinstance(x, jax.Array) else narrow
-        ).astype(x.dtype)
+        if isinstance(x, jax.Array):  # Without the barrier XLA may drop the pair of casts.
+            narrow = jax.lax.optimization_barrier(narrow)
+        return narrow.astype(x.dtype)
 
-    return jax.tree.map(there_and_back, tree)
+    return jax.tree.map(rounded, tree)

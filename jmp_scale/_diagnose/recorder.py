@@ -1,19 +1,19 @@
 """Measuring the range of every value in a float32 run, by layer."""
 
 import collections
-from typing import Any
 
 import jax.numpy as jnp
 
 from jmp_scale._autocast.matmul import by_operand, matmul_p, operands
 from jmp_scale._common.trees import is_inexact
-from jmp_scale._diagnose.exact import in_float32
-from jmp_scale._diagnose.interpreter import Interpreter, Observer, Tagged, Where, everywhere
+from jmp_scale._diagnose.interpreter import Interpreter, Location, Observer, Tagged
 from jmp_scale._diagnose.program import Program
 from jmp_scale._diagnose.ranges import Range, RangeCounter
+from jmp_scale._diagnose.reference import Reference
 from jmp_scale._jaxpr.primitives import MATMULS
 from jmp_scale._jaxpr.walk import Value
 
+# These only move, pick or cast values, so their results have no range of their own.
 _NO_NEW_VALUES = frozenset(
     {"broadcast_in_dim", "reshape", "transpose", "squeeze", "slice", "split", "concatenate"}
     | {"select_n", "convert_element_type", "stop_gradient", "name"}
@@ -28,16 +28,16 @@ class _Recorder(Observer):
         self.counters = collections.defaultdict(RangeCounter)
         self.patterns: dict[str, None] = {}
 
-    def merge(self, tags: list[Any]) -> bool:
+    def merge(self, tags: list[bool | None]) -> bool:
         return any(tags)
 
-    def _add(self, pattern: str, where: Where, kind: str, values: list[Value]) -> None:
+    def _add(self, pattern: str, where: Location, kind: str, values: list[Value]) -> None:
         name = pattern or " at ".join(filter(None, (where.stack, where.line)))
         for value in filter(is_inexact, values):
             self.patterns[pattern] = None
             self.counters[name, kind, where.depth].add(value, ignore_masks=True)
 
-    def tag(self, where: Where, inputs: list[Tagged], outputs: list[Any]) -> list[Any]:
+    def tag(self, where: Location, inputs: list[Tagged], outputs: list[Value]) -> list[bool]:
         eqn, backward = where.eqn, self.merge([x.tag for x in inputs])
         if eqn.primitive is matmul_p:
             sides = by_operand(inputs, eqn.params["scaled"])
@@ -52,12 +52,13 @@ class _Recorder(Observer):
         return [backward] * len(outputs)
 
 
-def record(program: Program) -> tuple[tuple[Range, ...], tuple[str, ...], list[Value]]:
-    """Returns the ranges, the names that are patterns, and the float32 loss and gradients."""
-    recorder, (scale, *inputs) = _Recorder(), program.tagged(jnp.float32(1))
-    interpreter = Interpreter(recorder, everywhere(in_float32))
-    outputs = interpreter.run(program.both, [scale._replace(tag=True), *inputs])
+def record(program: Program) -> tuple[tuple[Range, ...], tuple[str, ...], Reference]:
+    """Returns the ranges, the names that are patterns, and the float32 gradient."""
+    recorder = _Recorder()
+    # The loss scale is the first cotangent.
+    inputs = [Tagged(jnp.float32(1), tag=True), *program.tagged_inputs()]
+    _, *grads = Interpreter.in_float32(recorder).run(program.value_and_grad, inputs)
     order = {name: i for i, name in enumerate(dict.fromkeys(key[0] for key in recorder.counters))}
     keys = sorted(recorder.counters, key=lambda key: (order[key[0]], *key[1:]))
     rows = tuple(recorder.counters[key].result(*key) for key in keys)
-    return rows, tuple(filter(None, recorder.patterns)), [x.value for x in outputs]
+    return rows, tuple(filter(None, recorder.patterns)), Reference([x.value for x in grads])

@@ -1,7 +1,7 @@
 """Which of a loss's inputs are trained."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,13 @@ class DiffState(Protocol):
     def argnum(self) -> int: ...
 
     @property
-    def filter(self) -> Any: ...
+    def filter(self) -> object: ...
 
 
 Argnums = int | DiffState | Sequence[int | DiffState]
 
 
-def _left_out(arg: PyTree, wanted: Any) -> set[str]:
+def _unselected_paths(arg: PyTree, wanted: object) -> set[str]:
     """The paths of the variables, in an argument's NNX objects, that a filter does not select."""
     found: set[str] = set()
     for path, node in jax.tree.leaves_with_path(arg, is_leaf=nnx.is_node):
@@ -52,7 +52,7 @@ def weights_of(
         if hasattr(entry, "filter") and not nnx.holds_node(args[position]):
             raise TypeError(f"argnums has a DiffState, but args[{position}] holds no NNX module.")
         wanted = getattr(entry, "filter", getattr(state, "wrt", None))
-        frozen[position] = _left_out(args[position], wanted)
+        frozen[position] = _unselected_paths(args[position], wanted)
     inputs = enumerate(zip(staged.inputs, staged.positions(), staged.names(), strict=True))
     weights = {
         i: name not in frozen[owner]
@@ -69,7 +69,7 @@ def weights_of(
 
 def is_masked(path: str, state: PyTree) -> bool:
     """Whether the optimizer's state shows that a mask keeps this weight from all its moments."""
-    is_gap = lambda node: isinstance(node, optax.MaskedNode)
-    leaves = jax.tree.leaves_with_path(instances(state, optax.MaskedState), is_leaf=is_gap)
+    is_placeholder = lambda node: isinstance(node, optax.MaskedNode)
+    leaves = jax.tree.leaves_with_path(instances(state, optax.MaskedState), is_leaf=is_placeholder)
     entries = [leaf for at, leaf in leaves if path_name(at).endswith(f"/{path}")]
-    return bool(entries) and all(map(is_gap, entries))
+    return bool(entries) and all(map(is_placeholder, entries))

@@ -8,7 +8,7 @@ import jax
 
 from jmp_scale._targets import compilers
 from jmp_scale._targets.devices import Target, attached, named
-from jmp_scale._targets.lowering import lower, users_mesh
+from jmp_scale._targets.lowering import lower, mesh_of_arguments
 from jmp_scale._targets.report import Estimate
 from jmp_scale._targets.summary import summarize
 from jmp_scale._targets.tpu import bytes_refused
@@ -21,10 +21,10 @@ class MemoryAnalysis(Protocol):
     temp_size_in_bytes: int
 
 
-def planned_bytes(need: MemoryAnalysis) -> int:
+def planned_bytes(plan: MemoryAnalysis) -> int:
     """The arguments, results and temporary memory in a compiled function's `memory_analysis()`."""
-    held = need.argument_size_in_bytes + need.output_size_in_bytes - need.alias_size_in_bytes
-    return held + need.temp_size_in_bytes
+    held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return held + plan.temp_size_in_bytes
 
 
 def estimate(
@@ -84,10 +84,10 @@ def estimate(
     if devices is not None and not (_is_integer(devices) and devices > 0):
         raise ValueError(f"devices must be a positive integer or None, got {devices!r}.")
     donated = _positions(donate_argnums, len(args))
-    shape = users_mesh(args, devices)
+    shape = mesh_of_arguments(args, devices)
     count = int(devices or 1) if shape is None else shape.size
     with compilers.offline():
-        description, chosen, options = _find(target, count)
+        description, chosen, options = _resolve_target(target, count)
         try:
             lowered = lower(fun, args, shape, chosen, donated)
         except RuntimeError as error:
@@ -129,7 +129,9 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
     return [i % count for i in given]
 
 
-def _find(target: str | None, count: int) -> tuple[Target, list[jax.Device], compilers.Options]:
+def _resolve_target(
+    target: str | None, count: int
+) -> tuple[Target, list[jax.Device], compilers.Options]:
     """The target's description, that many of its devices, and the options for its compiler."""
     if target is None:
         if count > len(present := jax.devices()):

@@ -85,7 +85,7 @@ def offline() -> contextlib.AbstractContextManager[None]:
 
 
 def compile_only_devices(target: Gpu | Tpu, count: int) -> list[jax.Device]:
-    """Call this under `offline`."""
+    """Devices that can be compiled for but not run on. Call this under `offline`."""
     if isinstance(target, Tpu):
         return _tpu_devices(target, count)
     options = {"target_config": _gpu_config(target), "topology": f"1x1x{count}"}
@@ -113,7 +113,7 @@ def _tpu_devices(target: Tpu, count: int) -> list[jax.Device]:
 def compiler_options(target: Gpu | Tpu) -> Options:
     if isinstance(target, Tpu):
         return {}
-    # Triton's tiles are chosen by timing them. With no card, cuBLAS is the better likeness.
+    # Triton's tiles are chosen by timing them. With no card, cuBLAS is closer to a real run.
     options: Options = {"xla_gpu_enable_triton_gemm": False}
     if target.capability >= 10:
         # Handing a block-scaled matmul to cuDNN needs the driver, so it is left as a bare call.

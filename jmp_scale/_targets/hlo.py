@@ -43,16 +43,16 @@ class Array:
 
 
 @dataclasses.dataclass(eq=False)
-class Op:
-    """An instruction. `results` are the arrays in its result, with any tuples flattened."""
+class Instruction:
+    """One line of HLO. `results` are the arrays in its result, with any tuples flattened."""
 
     name: str
-    kind: str
+    opcode: str
     results: tuple[Array, ...]
-    inside: str  # What its parentheses hold: operands, a constant or a parameter's number.
+    arguments: str  # What its parentheses hold: operands, a constant or a parameter's number.
     attributes: str
-    operands: list["Op"] = dataclasses.field(default_factory=list, repr=False)
-    users: list["Op"] = dataclasses.field(default_factory=list, repr=False)
+    operands: list["Instruction"] = dataclasses.field(default_factory=list, repr=False)
+    users: list["Instruction"] = dataclasses.field(default_factory=list, repr=False)
 
     def find(self, pattern: str) -> str | None:
         """The first group of `pattern` in the attributes."""
@@ -60,25 +60,25 @@ class Op:
         return found[1] if found else None
 
     @property
-    def callee(self) -> str:
+    def call_target(self) -> str:
         """The library function of a custom call."""
         return self.find(r'custom_call_target="([^"]*)"') or ""
 
     @property
-    def label(self) -> str:
+    def op_name(self) -> str:
         """JAX's name stack, ending in the primitive."""
         return self.find(r'op_name="((?:[^"\\]|\\.)*)"') or ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Computation:
-    ops: list[Op]
-    root: Op
+    instructions: list[Instruction]
+    root: Instruction
 
     @functools.cached_property
-    def parameters(self) -> list[Op]:
-        found = (op for op in self.ops if op.kind == "parameter")
-        return sorted(found, key=lambda op: int(op.inside))
+    def parameters(self) -> list[Instruction]:
+        found = (op for op in self.instructions if op.opcode == "parameter")
+        return sorted(found, key=lambda op: int(op.arguments))
 
 
 class Module:
@@ -96,25 +96,25 @@ class Module:
         if not hasattr(self, "entry"):
             raise RuntimeError("This backend gives no HLO text to read. Name a target instead.")
 
-    def called(self, op: Op, *roles: str) -> list[Computation]:
+    def called(self, op: Instruction, *attributes: str) -> list[Computation]:
         """The computations that `op` names under any of those attributes."""
-        found = (op.find(rf"\b{role}=(\{{[^}}]*|\S+)") or "" for role in roles)
+        found = (op.find(rf"\b{role}=(\{{[^}}]*|\S+)") or "" for role in attributes)
         return [self._computations[name] for name in re.findall(_NAME, " ".join(found))]
 
-    def fused(self, op: Op) -> Iterator[Op]:
+    def fused(self, op: Instruction) -> Iterator[Instruction]:
         """`op` and, if it is a fusion, everything in it."""
         yield op
         for body in self.called(op, "calls"):
-            for inner in body.ops:
+            for inner in body.instructions:
                 yield from self.fused(inner)
 
-    def source(self, op: Op) -> str | None:
+    def source(self, op: Instruction) -> str | None:
         """The innermost line of the user's code that `op` came from."""
         return self._lines.get(int(op.find(r"stack_frame_id=(\d+)") or 0))
 
 
 def _computation(lines: Iterator[str]) -> Computation:
-    ops: dict[str, Op] = {}
+    ops: dict[str, Instruction] = {}
     root = last = None
     for line in lines:
         if re.fullmatch(r"\}(, execution_thread=.*)?", line) and root:
@@ -123,13 +123,13 @@ def _computation(lines: Iterator[str]) -> Computation:
             if last:  # A Pallas kernel's attributes run over several lines.
                 last.attributes += line
             continue
-        is_root, name, shape, kind, inside, attributes = found.groups("")
+        is_root, name, shape, opcode, arguments, attributes = found.groups("")
         results = tuple(
             Array(dtype_name(element), tuple(map(int, re.findall(r"\d+", sizes))), layout)
             for element, sizes, layout in _ARRAY.findall(shape)
         )
-        last = ops[name] = Op(name, kind, results, inside, attributes)
-        last.operands = [ops[operand] for operand in re.findall(_NAME, inside)]
+        last = ops[name] = Instruction(name, opcode, results, arguments, attributes)
+        last.operands = [ops[operand] for operand in re.findall(_NAME, arguments)]
         for operand in dict.fromkeys(last.operands):
             operand.users.append(last)
         root = last if is_root else root
@@ -139,7 +139,7 @@ def _computation(lines: Iterator[str]) -> Computation:
 
 
 def _user_lines(text: str) -> dict[int, str | None]:
-    """Maps each stack frame in the tables that head a module to its innermost user's line."""
+    """Maps each stack frame in a module's header to its innermost line of user code."""
 
     def rows(title: str) -> list[str]:
         found = re.search(rf"^{title}\n((?:\d+ .*\n)+)", text, re.MULTILINE)

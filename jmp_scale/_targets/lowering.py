@@ -9,10 +9,10 @@ from jax.extend.mlir import ir
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jmp_scale._jaxpr.staging import stage
-from jmp_scale._targets.hlo import Op, dtype_name
+from jmp_scale._targets.hlo import Instruction, dtype_name
 
 _PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
-_NOTE = re.compile(r"<(\w+),(\w+)>")
+_ANNOTATION = re.compile(r"<(\w+),(\w+)>")
 
 
 def _named_sharding(leaf: object) -> NamedSharding | None:
@@ -20,7 +20,7 @@ def _named_sharding(leaf: object) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def users_mesh(args: Sequence[object], devices: int | None) -> AbstractMesh | None:
+def mesh_of_arguments(args: Sequence[object], devices: int | None) -> AbstractMesh | None:
     """The mesh of the arguments, or else the current one."""
     meshes = [s.mesh for s in map(_named_sharding, jax.tree.leaves(args)) if s and s.mesh.shape]
     meshes = meshes or [mesh for mesh in [jax.sharding.get_abstract_mesh()] if mesh.shape]
@@ -53,8 +53,8 @@ def lower(
 ) -> jax.stages.Lowered:
     """Lowers `fun(*args)` for `devices`, laid out as `shape`. Only the arguments' types count."""
     mesh = _mesh_of(devices, shape)
-    # `shard_map` insists on the very mesh that the user made. Ours also names the kind of device,
-    # which a Pallas kernel may ask for.
+    # `shard_map` must be traced under the mesh that the user made. If there is none, we use ours,
+    # which also names the kind of device, as a Pallas kernel may ask for that.
     traced_on = mesh.abstract_mesh if shape is None else shape
 
     def typed(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -81,14 +81,14 @@ def lower(
             keep_unused=True,
         ).lower(*map(typed, staged.inputs))
     if (module := lowered.compiler_ir("stablehlo")) is not None:
-        _note_requested_types(module)
+        _annotate_operand_types(module)
     return lowered
 
 
-def _note_requested_types(module: ir.Module) -> None:
+def _annotate_operand_types(module: ir.Module) -> None:
     """Writes each product's operand types into its name, which the compiler carries along."""
 
-    def note(op: ir.Operation) -> ir.WalkResult:
+    def annotate(op: ir.Operation) -> ir.WalkResult:
         if op.name in _PRODUCTS:
             types = (str(ir.RankedTensorType(x.type).element_type) for x in op.operands)
             suffix = f"<{','.join(types)}>"
@@ -99,23 +99,23 @@ def _note_requested_types(module: ir.Module) -> None:
         return ir.WalkResult.ADVANCE
 
     with module.context:
-        module.operation.walk(note)
+        module.operation.walk(annotate)
 
 
 def _renamed(location: ir.Location, suffix: str) -> ir.Location:
     name, child = getattr(location, "name_str", ""), getattr(location, "child_loc", location)
-    if name.endswith(":"):  # The primitive's kind, around its name.
+    if name.endswith(":"):  # This location holds the primitive's type, and its child the name.
         return ir.Location.name(name, _renamed(child, suffix))
     return ir.Location.name(name + suffix, child)
 
 
-def requested_types(op: Op) -> tuple[str, str] | None:
+def requested_types(op: Instruction) -> tuple[str, str] | None:
     """The operand types that a compiled product had before the compiler saw it."""
-    if not (found := _NOTE.search(op.label)):
+    if not (found := _ANNOTATION.search(op.op_name)):
         return None
     left, right = (re.sub("^ui", "u", re.sub("^i", "s", t.lower())) for t in found.groups())
     return dtype_name(left), dtype_name(right)
 
 
-def without_note(label: str) -> str:
-    return _NOTE.sub("", label)
+def without_annotation(op_name: str) -> str:
+    return _ANNOTATION.sub("", op_name)

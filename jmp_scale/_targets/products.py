@@ -6,12 +6,14 @@ import re
 
 import numpy as np
 
-from jmp_scale._targets.hlo import Array, Op
+from jmp_scale._targets.hlo import Array, Instruction
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    op: Op
+    """A compiled matmul or convolution. `kind` says which."""
+
+    op: Instruction
     kind: str
     flops: int
 
@@ -31,15 +33,15 @@ def family(dtype: str) -> str:
     return dtype.partition("_")[0].removeprefix("u")
 
 
-def plain_product(op: Op) -> Product | None:
+def xla_product(op: Instruction) -> Product | None:
     """Reads one of XLA's own instructions."""
-    if op.kind in ("dot", "scaled-dot"):
+    if op.opcode in ("dot", "scaled-dot"):
         return Product(op, "matmul", dot_flops(op, op.find(r"lhs_contracting_dims=\{(.*?)\}")))
-    if op.kind == "ragged-dot":
+    if op.opcode == "ragged-dot":
         return Product(op, "matmul", ragged_flops(op))
-    if op.kind == "convolution":
+    if op.opcode == "convolution":
         # A TPU runs every matmul as a convolution.
-        kind = "matmul" if "dot_general" in op.label else "convolution"
+        kind = "matmul" if "dot_general" in op.op_name else "convolution"
         image, kernel = (x.results[0] for x in op.operands)
         return Product(op, kind, convolution_flops(op, image, kernel, op.results[0]))
     return None
@@ -49,12 +51,12 @@ def _axes(listed: str | None) -> list[int]:
     return [int(axis) for axis in re.findall(r"\d+", listed or "")]
 
 
-def dot_flops(op: Op, contracted: str | None) -> int:
+def dot_flops(op: Instruction, contracted: str | None) -> int:
     left = op.operands[0].results[0].shape
     return 2 * op.results[0].size * math.prod(left[axis] for axis in _axes(contracted))
 
 
-def ragged_flops(op: Op) -> int:
+def ragged_flops(op: Instruction) -> int:
     """Each element of the left operand meets one group's columns."""
     left, right = (x.results[0] for x in op.operands[:2])
     roles = ("contracting", "batch", "group")
@@ -62,8 +64,8 @@ def ragged_flops(op: Op) -> int:
     return 2 * left.size * math.prod(n for axis, n in enumerate(right.shape) if axis not in taken)
 
 
-def convolution_flops(op: Op, image: Array, kernel: Array, result: Array) -> int:
-    """Counts no product with padding or a dilation's holes, in which a TPU hides batch axes."""
+def convolution_flops(op: Instruction, image: Array, kernel: Array, result: Array) -> int:
+    """Leaves out products with padding or a dilation's zeros, which a TPU uses for batching."""
     labels = re.split("_|->", op.find(r"dim_labels=([\w>\-]+)") or "")
     inputs, taps, outputs = (
         dict(zip(names, array.shape, strict=True))

@@ -154,9 +154,9 @@ class Estimate(Report):
             f"Roofline time: {milliseconds(self.seconds) or 'unknown for this device'}",
         ]
         if self.conditionals:
-            lines.append(f"Conditionals: {self.conditionals}, counted by their dearest branch")
+            lines.append(f"Conditionals: {self.conditionals}, counted by their costliest branch")
         if self.unknown_loops:
-            lines.append(f"Loops of unknown length: {self.unknown_loops}, counted as one trip")
+            lines.append(f"Loops of unknown length: {self.unknown_loops}, counted as one iteration")
         if self.uncompiled_matmuls:
             lines.append(
                 f"Block-scaled matmuls: {self.uncompiled_matmuls}, which need NVIDIA's driver to "
@@ -169,7 +169,7 @@ class Estimate(Report):
             (milliseconds(k.seconds), byte_size(k.bytes_moved), k.runs, k.operation, k.source)
             for k in self.kernels[:_SHOWN]
         ]
-        return _section("Dearest kernels", ("time", "moved", "runs", "operation", "source"), rows)
+        return _section("Costliest kernels", ("time", "moved", "runs", "operation", "source"), rows)
 
     def _matmuls(self) -> str:
         groups = collections.defaultdict(list)

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from jmp_scale._jaxpr.primitives import BLOCK_SCALED_DOT
 from jmp_scale._targets.devices import Target
-from jmp_scale._targets.flow import Launch, follow
 from jmp_scale._targets.gpu import GpuReader
-from jmp_scale._targets.hlo import Module, Op, bits
-from jmp_scale._targets.lowering import requested_types, without_note
+from jmp_scale._targets.hlo import Instruction, Module, bits
+from jmp_scale._targets.lowering import requested_types, without_annotation
 from jmp_scale._targets.products import Product
 from jmp_scale._targets.reader import Reader, payload
 from jmp_scale._targets.report import Collective, CompiledMatmul, Estimate, Kernel
+from jmp_scale._targets.schedule import Launch, schedule_of
 from jmp_scale._targets.tpu import TpuReader
 
 _READERS: Mapping[str, type[Reader]] = {"gpu": GpuReader, "tpu": TpuReader}
@@ -28,8 +28,8 @@ def summarize(
 ) -> Estimate:
     """Reads a program's HLO `text`. The rest is what its compiler said of it."""
     reader = _READERS.get(target.platform, Reader)(Module(text), target)
-    flow = follow(reader.module, reader.bytes_moved)
-    kernels = [_kernel(reader, launch) for launch in flow.launches if launch.counted]
+    schedule = schedule_of(reader.module, reader.bytes_moved)
+    kernels = [_kernel(reader, launch) for launch in schedule.launches if launch.counted]
     return Estimate(
         target=target.name,
         devices=devices,
@@ -37,40 +37,43 @@ def summarize(
         peak_bytes=peak_bytes,
         fits=None if target.memory_bytes is None else peak_bytes <= target.memory_bytes,
         temporary_bytes=temporary_bytes,
-        bytes_moved=reader.total_bytes(flow.launches, analysis),
+        bytes_moved=reader.total_bytes(schedule.launches, analysis),
         flops=sum(kernel.flops for kernel in kernels),
         seconds=sum(kernel.seconds or 0.0 for kernel in kernels) if target.rates else None,
         kernels=tuple(sorted(kernels, key=lambda k: (k.seconds or 0, k.bytes_moved), reverse=True)),
         matmuls=tuple(
             _matmul(reader, product, launch.runs)
-            for launch in flow.launches
+            for launch in schedule.launches
             for product in reader.products(launch.op)
         ),
         collectives=tuple(
             _collective(reader, op, launch.runs)
-            for launch in flow.launches
+            for launch in schedule.launches
             for op in reader.collectives(launch.op)
         ),
-        conditionals=flow.conditionals,
-        unknown_loops=flow.unknown_loops,
-        uncompiled_matmuls=sum(launch.op.callee == BLOCK_SCALED_DOT for launch in flow.launches),
+        conditionals=schedule.conditionals,
+        unknown_loops=schedule.unknown_loops,
+        uncompiled_matmuls=sum(
+            launch.op.call_target == BLOCK_SCALED_DOT for launch in schedule.launches
+        ),
     )
 
 
-def _operation(op: Op) -> str:
-    return re.sub(r"^jit\(\w*\)/?", "", without_note(op.label)) or op.callee or op.kind
+def _operation(op: Instruction) -> str:
+    name = re.sub(r"^jit\(\w*\)/?", "", without_annotation(op.op_name))
+    return name or op.call_target or op.opcode
 
 
 def _kernel(reader: Reader, launch: Launch) -> Kernel:
     op, runs, module = launch.op, launch.runs, reader.module
     # A fusion is named for its product, or else for the last thing in it that has a line.
     candidates = [*(p.op for p in reader.products(op)), op, *reversed(list(module.fused(op)))]
-    namesake = next(filter(module.source, candidates), op)
+    main = next(filter(module.source, candidates), op)
     seconds = reader.seconds(op)
     return Kernel(
         name=op.name,
-        operation=_operation(namesake),
-        source=module.source(namesake),
+        operation=_operation(main),
+        source=module.source(main),
         runs=runs,
         bytes_moved=runs * reader.bytes_moved(op),
         flops=runs * sum(flops for _, flops in reader.work(op)),
@@ -94,7 +97,7 @@ def _matmul(reader: Reader, product: Product, runs: int) -> CompiledMatmul:
     )
 
 
-def _collective(reader: Reader, op: Op, runs: int) -> Collective:
+def _collective(reader: Reader, op: Instruction, runs: int) -> Collective:
     dtypes = sorted({array.dtype for x in op.operands for array in x.results})
-    kind, source = op.kind.removesuffix("-start"), reader.module.source(op)
+    kind, source = op.opcode.removesuffix("-start"), reader.module.source(op)
     return Collective(kind, source, tuple(dtypes), runs, runs * payload(op))

@@ -3,23 +3,23 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from jmp_scale._targets.flow import Launch
-from jmp_scale._targets.hlo import Op
+from jmp_scale._targets.hlo import Instruction
 from jmp_scale._targets.products import Product
 from jmp_scale._targets.reader import Reader
+from jmp_scale._targets.schedule import Launch
 from jmp_scale._targets.traffic import kernel_bytes
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def _declared(op: Op, cost: str) -> int | None:
+def _declared(op: Instruction, cost: str) -> int | None:
     """A figure from the `cost_estimate` of a Pallas kernel."""
     found = op.find(rf'"cost_estimate":\{{[^}}]*"{cost}":"?(\d+)')
     return None if found is None else int(found)
 
 
-def _is_opaque(op: Op) -> bool:
-    return op.callee == "tpu_custom_call" and _declared(op, "bytes_accessed") is None
+def _has_no_declared_cost(op: Instruction) -> bool:
+    return op.call_target == "tpu_custom_call" and _declared(op, "bytes_accessed") is None
 
 
 class TpuReader(Reader):
@@ -30,28 +30,28 @@ class TpuReader(Reader):
         # Whatever the matrix unit has no format for is converted on its way in.
         return unit if self.rates is None or unit in self.rates.operations else "bfloat16"
 
-    def bytes_moved(self, op: Op) -> int:
+    def bytes_moved(self, op: Instruction) -> int:
         if (declared := _declared(op, "bytes_accessed")) is not None:
             return declared
-        # The compiler counts a transfer that runs aside at both its start and its end.
-        return kernel_bytes(self.module, op) * (2 if op.kind.endswith("-start") else 1)
+        # The compiler counts an asynchronous transfer at both its start and its end.
+        return kernel_bytes(self.module, op) * (2 if op.opcode.endswith("-start") else 1)
 
     def total_bytes(self, launches: Sequence[Launch], analysis: Mapping[str, float]) -> int:
         if analysis.get("bytes accessed", -1) < 0:
             return super().total_bytes(launches, analysis)
         # The compiler counts a loop's body once, and nothing for a kernel of undeclared cost.
-        unseen = sum(
-            self.bytes_moved(x.op) * (x.runs if _is_opaque(x.op) else x.runs - 1)
+        uncounted = sum(
+            self.bytes_moved(x.op) * (x.runs if _has_no_declared_cost(x.op) else x.runs - 1)
             for x in launches
             if x.counted
         )
-        return int(analysis["bytes accessed"]) + unseen
+        return int(analysis["bytes accessed"]) + uncounted
 
-    def work(self, op: Op) -> list[tuple[str, int]]:
+    def work(self, op: Instruction) -> list[tuple[str, int]]:
         flops = _declared(op, "flops")
         return [("bfloat16", flops)] if flops else super().work(op)
 
-    def main_memory_bytes(self, op: Op) -> int:
+    def main_memory_bytes(self, op: Instruction) -> int:
         if (declared := _declared(op, "bytes_accessed")) is not None:
             return declared
         # A layout with `S(n)` is in one of the memories on the chip.

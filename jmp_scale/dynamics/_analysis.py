@@ -1,19 +1,22 @@
 """`analyze` and its report."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jmp_scale._common.report import Report, jsonable, printable
 from jmp_scale.dynamics import _resources as resources, _signs as signs
 from jmp_scale.dynamics._advice import Advice, Finding, advise
-from jmp_scale.dynamics._failure import failure
+from jmp_scale.dynamics._failure import find_failure
 from jmp_scale.dynamics._plot import plot_analyses
-from jmp_scale.dynamics._run import Run, Series, as_run
+from jmp_scale.dynamics._run import Run, RunLike, Series, as_run
 from jmp_scale.dynamics._trend import Curve, Plateau, Status, judge
 
-_MOST_SPIKES = 100
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MAX_SPIKES = 100
 _CATEGORIES = {"diverging": "divergence", "oscillating": "oscillation", "converged": "convergence"}
 
 
@@ -103,7 +106,7 @@ class Analysis(Report):
         since = "" if self.diverged_at is None else f" from step {self.diverged_at:.10g}"
         return "\n".join([f"{printable(run.name)}: {self.status}{since}", *lines])
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """Returns a Matplotlib figure of the curves, with the plateau and spikes marked."""
         return plot_analyses([self])
 
@@ -111,7 +114,7 @@ class Analysis(Report):
 def _trend_finding(run: Run, curve: Curve, status: Status, plateau: Plateau | None) -> Finding:
     if plateau:
         evidence = f"the loss has stayed at {plateau.level:.4g} since step {plateau.first_step:g}"
-        return Finding(evidence, signs.run_share(run, plateau.first_step))
+        return Finding(evidence, signs.share_since(run, plateau.first_step))
     late = curve.y[len(curve.y) // 2 :]
     level = max(curve.end, curve.y[-1]) if status == "diverging" else late.mean()
     low = min(curve.best, float(np.percentile(late, 5)))
@@ -123,7 +126,7 @@ def _trend_finding(run: Run, curve: Curve, status: Status, plateau: Plateau | No
 
 
 def _curve_findings(report: Analysis, curve: Curve) -> dict[str, Finding | None]:
-    """What the shape of the training loss calls for."""
+    """The findings that follow from the shape of the training loss."""
     run, status, findings = report.run, report.status, dict[str, Finding | None]()
     if report.diverged_at is None:
         category = _CATEGORIES.get(status, status)
@@ -141,10 +144,10 @@ def _curve_findings(report: Analysis, curve: Curve) -> dict[str, Finding | None]
     return findings
 
 
-def _apart_from_the_curve(run: Run) -> tuple[Analysis, dict[str, Finding | None]]:
+def _partial_report(run: Run) -> tuple[Analysis, dict[str, Finding | None]]:
     """A report that lacks only the shape of the training loss, and the findings so far."""
-    losses, held_out = run.series["loss"].values, run.series.get("val_loss")
-    failed, faults = failure(run), signs.precision_faults(run)
+    losses, validation = run.series["loss"].values, run.series.get("val_loss")
+    failed, faults = find_failure(run), signs.precision_faults(run)
     lost, growth = resources.slowdown(run), resources.memory_growth(run)
     report = Analysis(
         run,
@@ -154,12 +157,12 @@ def _apart_from_the_curve(run: Run) -> tuple[Analysis, dict[str, Finding | None]
         stability="unstable" if failed else "unknown",
         precision_faults=tuple(fault.evidence for fault in faults),
         diverged_at=failed.step if failed else None,
-        nonfinite_validation=int((~np.isfinite(held_out.values)).sum()) if held_out else 0,
+        nonfinite_validation=int((~np.isfinite(validation.values)).sum()) if validation else 0,
         warming_up=signs.is_warming_up(run),
         slowdown=lost,
         memory_growth=growth,
     )
-    findings = {"validation": signs.not_finite(held_out, "validation losses")}
+    findings = {"validation": signs.not_finite(validation, "validation losses")}
     if failed:
         findings["divergence"] = Finding(failed.evidence, 1.0)
     if faults:
@@ -173,8 +176,21 @@ def _apart_from_the_curve(run: Run) -> tuple[Analysis, dict[str, Finding | None]
     return report, findings
 
 
+def _trend(
+    curve: Curve, validation: Series | None, window: int, min_improvement: float, min_plateau: int
+) -> tuple[Status, Plateau | None]:
+    status, plateau = judge(curve, window, min_improvement, min_plateau)
+    # In a short run the batches' noise can hide a fall that the validation loss shows.
+    is_unsure = status in ("converged", "plateau") and len(curve.y) < 5 * window
+    if is_unsure and validation is not None and len(validation.finite().values):
+        other, _ = judge(Curve.of(validation), window, min_improvement, min_plateau)
+        if other == "converging":
+            return other, None
+    return status, plateau
+
+
 def analyze(
-    run: Any,
+    run: RunLike,
     *,
     window: int = 20,
     min_improvement: float = 0.001,
@@ -209,8 +225,10 @@ def analyze(
       ('diverging', 100.0)
     """
     for name, value, least in (
-        *(("window", window, 8), ("min_plateau", min_plateau, 1)),
-        *(("min_improvement", min_improvement, 0), ("overfit_gap", overfit_gap, 0)),
+        ("window", window, 8),
+        ("min_plateau", min_plateau, 1),
+        ("min_improvement", min_improvement, 0),
+        ("overfit_gap", overfit_gap, 0),
     ):
         if not value >= least:
             raise ValueError(f"{name} must be at least {least}, got {value}.")
@@ -218,24 +236,19 @@ def analyze(
     steps, losses = run.series["loss"]
     if not len(losses):
         return Analysis(run, "unknown")
-    report, findings = _apart_from_the_curve(run)
-    # What is logged after a failure, such as a loss of 0, is no loss.
-    sound = np.isfinite(losses)
+    report, findings = _partial_report(run)
+    # A zero that is logged after a failure stands for NaN, and is not a real loss.
+    valid = np.isfinite(losses)
     if report.diverged_at is not None:
-        sound &= (steps < report.diverged_at) | (losses != 0)
-    if not sound.any():
+        valid &= (steps < report.diverged_at) | (losses != 0)
+    if not valid.any():
         return dataclasses.replace(report, advice=advise(findings))
-    curve = Curve.of(Series(steps[sound], losses[sound]))
+    curve = Curve.of(Series(steps[valid], losses[valid]))
     status, plateau, overfits = report.status, None, None
     if report.diverged_at is None:
-        status, plateau = judge(curve, window, min_improvement, min_plateau)
-        held_out = run.series.get("val_loss")
-        # In a short run the batches' noise can hide a fall that the validation loss shows.
-        is_unsure = status in ("converged", "plateau") and len(curve.y) < 5 * window
-        if is_unsure and held_out is not None and len(held_out.finite()[1]):
-            check, _ = judge(Curve.of(held_out), window, min_improvement, min_plateau)
-            status, plateau = (check, None) if check == "converging" else (status, plateau)
-        overfits, findings["overfitting"] = signs.overfitting(curve, held_out, overfit_gap)
+        validation = run.series.get("val_loss")
+        status, plateau = _trend(curve, validation, window, min_improvement, min_plateau)
+        overfits, findings["overfitting"] = signs.overfitting(curve, validation, overfit_gap)
     spikes = signs.spikes(curve)
     is_too_early = report.warming_up or report.diverged_at is not None
     report = dataclasses.replace(
@@ -244,7 +257,7 @@ def analyze(
         best_loss=float(curve.y.min()),
         stability=signs.stability(curve, status, len(spikes) + report.nonfinite),
         spike_count=len(spikes),
-        spikes=tuple(spikes[:_MOST_SPIKES].tolist()),
+        spikes=tuple(spikes[:_MAX_SPIKES].tolist()),
         efficiency=signs.efficiency(curve),
         plateau=plateau,
         overfitting=overfits,

@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
 from jmp_scale._common.report import Report, printable
 from jmp_scale.dynamics import _robust as robust
-from jmp_scale.dynamics._run import as_run
+from jmp_scale.dynamics._run import RunLike, as_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Comparison(Report):
         )
 
 
-def compare(run: Any, reference: Any, *, tolerance: float = 0.02) -> Comparison:
+def compare(run: RunLike, reference: RunLike, *, tolerance: float = 0.02) -> Comparison:
     """Tells whether a run's training loss follows a reference run's, and if not, from which step.
 
     Args:
@@ -69,9 +68,8 @@ def compare(run: Any, reference: Any, *, tolerance: float = 0.02) -> Comparison:
         raise ValueError(f"tolerance must be 0 or more, got {tolerance}.")
     run, reference = as_run(run), as_run(reference, "reference")
     (steps, losses), exact = run.series["loss"], reference.series["loss"].finite()
-    shared = (steps >= exact.steps.min(initial=np.inf)) & (
-        steps <= exact.steps.max(initial=-np.inf)
-    )
+    start, stop = exact.steps.min(initial=np.inf), exact.steps.max(initial=-np.inf)
+    shared = (start <= steps) & (steps <= stop)
     if shared.sum() < 3:
         raise ValueError("run and reference share fewer than 3 steps. Do they count steps alike?")
     steps, losses = steps[shared], losses[shared]
@@ -86,8 +84,8 @@ def compare(run: Any, reference: Any, *, tolerance: float = 0.02) -> Comparison:
     # The wide filter would hide an explosion in the last few steps. A lone spike must be huge.
     last = gap[-1] if abs(gap[-1]) > 10 * unit[-1] else np.median(gap[-3:])
     recent = np.append(robust.smooth(gap, 3)[:-1], last)
-    wild = np.abs(recent) > max(tolerance, 0.25) * unit + 7 * noise
-    level = np.where(np.logical_and.accumulate(wild[::-1])[::-1] & finite, recent, level)
+    is_far = np.abs(recent) > max(tolerance, 0.25) * unit + 7 * noise
+    level = np.where(np.logical_and.accumulate(is_far[::-1])[::-1] & finite, recent, level)
     apart = np.abs(level) > tolerance * unit + 4 * noise / math.sqrt(size)
     from_step = None
     if apart[-1]:

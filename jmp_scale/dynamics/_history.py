@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jmp_scale.dynamics._analysis import Analysis, analyze
 from jmp_scale.dynamics._run import Run, Series
 
 Record = dict[str, Any]
 
-_MOST_PENDING = 256
+_MAX_PENDING = 256
 _FROM_STATS = ("loss_scale", "skipped", "grad_norm")
 
 
@@ -64,18 +65,18 @@ class History:
 
     def record(
         self,
-        step: Any,
-        loss: Any,
+        step: ArrayLike,
+        loss: ArrayLike,
         *,
-        val_loss: Any = None,
-        accuracy: Any = None,
-        learning_rate: Any = None,
-        batch_size: Any = None,
-        throughput: Any = None,
-        memory: Any = None,
-        utilization: Any = None,
+        val_loss: ArrayLike | None = None,
+        accuracy: ArrayLike | None = None,
+        learning_rate: ArrayLike | None = None,
+        batch_size: ArrayLike | None = None,
+        throughput: ArrayLike | None = None,
+        memory: ArrayLike | None = None,
+        utilization: ArrayLike | None = None,
         stats: Any = None,
-        timestamp: Any = None,
+        timestamp: ArrayLike | None = None,
     ) -> None:
         """Adds the scalars of one step. Call it outside `jax.jit`.
 
@@ -112,11 +113,11 @@ class History:
             fields = stats if isinstance(stats, dict) else stats._asdict()
             values.update({name: fields.get(name) for name in _FROM_STATS})
         given = {k: v for k, v in values.items() if v is not None or k in ("step", "loss")}
-        self._pending.append({name: _scalar(name, value) for name, value in given.items()})
-        while self._pending and (len(self._pending) > _MOST_PENDING or _is_ready(self._pending[0])):
-            self._take()
+        self._pending.append({name: _checked_scalar(name, value) for name, value in given.items()})
+        while self._pending and (len(self._pending) > _MAX_PENDING or _is_ready(self._pending[0])):
+            self._read_oldest()
 
-    def _take(self) -> None:
+    def _read_oldest(self) -> None:
         record = {name: np.asarray(value).item() for name, value in self._pending.popleft().items()}
         if math.isfinite(record["loss"]) and (
             not self._best or record["loss"] < self._best["loss"]
@@ -127,6 +128,7 @@ class History:
         self._latest, self._count = record, self._count + 1
 
     def _keep(self, record: Record, index: int) -> None:
+        """Keeps one record in `_stride`, and merges each of the others into the last one kept."""
         if index % self._stride:
             self._kept[-1] = record | self._kept[-1]
             return
@@ -135,26 +137,26 @@ class History:
             pairs = zip(self._kept[::2], [*self._kept[1::2], {}], strict=False)
             self._kept, self._stride = [second | first for first, second in pairs], 2 * self._stride
 
-    def _settle(self) -> None:
+    def _read_all(self) -> None:
         while self._pending:
-            self._take()
+            self._read_oldest()
 
     @property
     def records(self) -> list[Record]:
         """The kept records, oldest first. Reading them waits for the device."""
-        self._settle()
+        self._read_all()
         return [dict(r) for r in (*self._kept, self._latest) if r is not None]
 
     @property
     def best_loss(self) -> float | None:
         """The lowest finite loss that was ever recorded, even if its record was dropped."""
-        self._settle()
+        self._read_all()
         return self._best["loss"] if self._best else None
 
     @property
     def steps_since_best(self) -> int | None:
         """The number of steps from the best loss to the latest record."""
-        self._settle()
+        self._read_all()
         return self._latest["step"] - self._best["step"] if self._best and self._latest else None
 
     def _to_run(self) -> Run:
@@ -176,7 +178,7 @@ class History:
         Path(path).write_text("".join(json.dumps(record) + "\n" for record in self.records))
 
 
-def _scalar(name: str, value: Any) -> Any:
+def _checked_scalar(name: str, value: Any) -> Any:
     jax = sys.modules.get("jax")  # If it is not loaded, no value can be its array.
     if jax and isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced. Return it from the jitted step, and record it outside.")

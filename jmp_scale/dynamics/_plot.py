@@ -1,7 +1,7 @@
 """Drawing analysed runs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,10 +9,16 @@ from jmp_scale._common.extras import new_figure
 from jmp_scale._common.report import printable
 from jmp_scale.dynamics._run import Series
 
-MOST_PANELS = 24
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from jmp_scale.dynamics._analysis import Analysis
+
+_MAX_PANELS = 24
 
 
-def _drawable(series: Series) -> Series:
+def _downsampled(series: Series) -> Series:
     """Keeps the low and the high of each of 2000 pieces, so that spikes still show."""
     steps, values = series.finite()
     values = np.clip(values, -1e100, 1e100)
@@ -23,9 +29,9 @@ def _drawable(series: Series) -> Series:
     return Series(np.repeat(steps[starts], 2), np.stack(ends, 1).ravel())
 
 
-def _draw(axes: Any, analysis: Any) -> None:
+def _draw(axes: "Axes", analysis: "Analysis") -> None:
     series, name = analysis.run.series, printable(analysis.run.name)
-    drawn = {role: _drawable(series[role]) for role in ("loss", "val_loss") if role in series}
+    drawn = {role: _downsampled(series[role]) for role in ("loss", "val_loss") if role in series}
     for role, curve in drawn.items():
         axes.plot(*curve, linewidth=1, label={"loss": "training", "val_loss": "validation"}[role])
     losses = np.concatenate([curve.values for curve in drawn.values()])
@@ -42,7 +48,7 @@ def _draw(axes: Any, analysis: Any) -> None:
     elif analysis.diverged_at is not None:
         axes.axvline(analysis.diverged_at, color="C3", label="diverged")
     if "loss_scale" in series:
-        scales = _drawable(series["loss_scale"])
+        scales = _downsampled(series["loss_scale"])
         twin = axes.twinx()
         twin.plot(scales.steps, np.log2(scales.values.clip(1e-45)), ":", color="0.5")
         twin.set_ylabel("log2 of the loss scale (dotted)")
@@ -52,9 +58,9 @@ def _draw(axes: Any, analysis: Any) -> None:
     axes.legend(loc="upper right", fontsize=8)
 
 
-def plot_analyses(analyses: Sequence[Any]) -> Any:
-    if len(analyses) > MOST_PANELS:
-        raise ValueError(f"A plot holds {MOST_PANELS} runs at most, not {len(analyses)}.")
+def plot_analyses(analyses: Sequence["Analysis"]) -> "Figure":
+    if len(analyses) > _MAX_PANELS:
+        raise ValueError(f"A plot holds {_MAX_PANELS} runs at most, not {len(analyses)}.")
     columns = min(len(analyses), 2)
     rows = -(-len(analyses) // columns)
     figure = new_figure(6.5 * columns, 3.5 * rows)

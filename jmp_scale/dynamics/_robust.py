@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage, stats
 
-_MOST_POINTS = 200  # Theil-Sen is quadratic, so longer curves are first reduced to block medians.
+_MAX_POINTS = 200  # Theil-Sen is quadratic, so longer curves are first reduced to block medians.
 
 
 def spread(x: np.ndarray) -> float:
@@ -16,10 +16,10 @@ def spread(x: np.ndarray) -> float:
 
 def noises(rows: np.ndarray) -> np.ndarray:
     """The point-to-point noise of each row. Second differences take the trend out."""
-    bends = np.diff(rows, 2)
-    typical = stats.median_abs_deviation(bends, axis=-1, scale="normal")
+    second_differences = np.diff(rows, 2)
+    typical = stats.median_abs_deviation(second_differences, axis=-1, scale="normal")
     # Rounded losses repeat so often that the median deviation can be zero.
-    coarse = np.abs(bends).mean(-1) * ((bends != 0).sum(-1) > 4)
+    coarse = np.abs(second_differences).mean(-1) * ((second_differences != 0).sum(-1) > 4)
     return np.where(typical > 0, typical, coarse) / math.sqrt(6)
 
 
@@ -45,7 +45,7 @@ class Slope(NamedTuple):
 
 
 def slope(y: np.ndarray) -> Slope:
-    size = math.ceil(len(y) / _MOST_POINTS)
+    size = math.ceil(len(y) / _MAX_POINTS)
     y = blocks(y, size)
     x = np.arange(len(y))
     value = float(stats.theilslopes(y, x).slope)

@@ -1,9 +1,10 @@
 """The curves of one run."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 class Series(NamedTuple):
@@ -51,11 +52,21 @@ class Run:
         return self.series[role].finite().values if role in self.series else np.zeros(0)
 
 
-def as_run(source: Any, name: str = "run") -> Run:
+@runtime_checkable
+class _Recorder(Protocol):
+    """A `History`, whose module imports this one."""
+
+    def _to_run(self) -> Run: ...
+
+
+RunLike = Run | _Recorder | ArrayLike
+
+
+def as_run(source: RunLike, name: str = "run") -> Run:
     """Accepts a `Run`, a `History`, or a sequence of losses."""
     if isinstance(source, Run):
         return source
-    if hasattr(source, "_to_run"):
+    if isinstance(source, _Recorder):
         return source._to_run()
     try:
         losses = np.asarray(source, np.float64)

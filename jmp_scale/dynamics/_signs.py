@@ -8,7 +8,7 @@ import numpy as np
 
 from jmp_scale.dynamics import _robust as robust
 from jmp_scale.dynamics._advice import Finding
-from jmp_scale.dynamics._failure import collapse
+from jmp_scale.dynamics._failure import scale_collapse
 from jmp_scale.dynamics._run import Run, Series
 from jmp_scale.dynamics._trend import Curve, Plateau, Status
 
@@ -64,12 +64,12 @@ def stability(curve: Curve, status: Status, spike_count: int) -> Stability:
 
 
 def overfitting(
-    curve: Curve, held_out: Series | None, least_gap: float
+    curve: Curve, validation: Series | None, min_gap: float
 ) -> tuple[bool | None, Finding | None]:
     """Whether validation worsens while a gap to training widens; None if that cannot be told."""
-    if held_out is None or not math.isfinite(held_out.values[-1]):
+    if validation is None or not math.isfinite(validation.values[-1]):
         return None, None
-    steps, v = held_out.finite()
+    steps, v = validation.finite()
     if len(v) < 4:
         return None, None
     v = np.clip(v, -1e100, 1e100)
@@ -81,7 +81,7 @@ def overfitting(
     train_now = float(np.median(np.interp(steps[-size:], curve.steps, train)))
     gap = (end - train_now) / (abs(train_now) or abs(end) or 1.0)
     rise = end - level[best]
-    if gap <= least_gap or rise <= max(4 * noise / math.sqrt(size), 0.01 * abs(level[best])):
+    if gap <= min_gap or rise <= max(4 * noise / math.sqrt(size), 0.01 * abs(level[best])):
         return False, None
     if len(v) - best < 8:  # Too few for a rank test, so the last two must both be worse.
         is_sustained = len(v) - best > 2 and min(v[-2:]) - level[best] > rise / 5
@@ -89,7 +89,7 @@ def overfitting(
         is_sustained = robust.direction(v[best:]) > 0
     # If training has not gained meanwhile, only a wide gap is more than drift in validation.
     gain, chance = train_then - train_now, max(curve.noise, 0.01 * abs(train_then))
-    if not is_sustained or gain < (-2 * chance if gap > 5 * least_gap else chance):
+    if not is_sustained or gain < (-2 * chance if gap > 5 * min_gap else chance):
         return None, None
     return True, Finding(
         f"validation loss rose from {level[best]:.4g} at step {steps[best]:g} to {end:.4g}, and is "
@@ -112,9 +112,8 @@ def underfitting(run: Run, curve: Curve, status: Status, plateau: Plateau | None
         signs.append(f"it has stalled for {plateau.steps:g} steps")
     accuracy, rates = run.values("accuracy"), run.values("learning_rate")
     if len(accuracy):
-        share = np.median(accuracy[-max(len(accuracy) // 20, 1) :]) / (
-            100 if accuracy.max() > 1 else 1
-        )
+        latest = np.median(accuracy[-max(len(accuracy) // 20, 1) :])
+        share = latest / 100 if accuracy.max() > 1 else latest  # It may be in percent.
         if share < 0.5:
             signs.append(f"accuracy is {share:.0%}")
     # The peak, since a schedule may rightly start and end near zero.
@@ -123,25 +122,30 @@ def underfitting(run: Run, curve: Curve, status: Status, plateau: Plateau | None
     return signs
 
 
-def precision_faults(run: Run) -> list[Finding]:
-    faults = []
-    if fall := collapse(run):
-        faults.append(Finding(fall.evidence, run_share(run, fall.step)))
+def _skips(run: Run) -> tuple[float, float]:
+    """How many steps were skipped, and out of how many."""
     counts = run.values("skipped")
     if len(counts) and (np.diff(counts) >= 0).all():  # A running total.
-        skipped, steps = counts[-1], max(run.series["skipped"].steps[-1], len(counts))
-    else:
-        counts = counts if len(counts) else run.values("overflow")
-        is_total = len(counts) and counts.max() > 1  # One that restarted when the run was resumed.
-        skipped = np.diff(counts, prepend=0).clip(0).sum() if is_total else counts.sum()
-        steps = max(run.series["loss"].steps[-1], len(counts)) if is_total else len(counts)
+        return counts[-1], max(run.series["skipped"].steps[-1], len(counts))
+    counts = counts if len(counts) else run.values("overflow")
+    if len(counts) and counts.max() > 1:  # A total that restarted when the run was resumed.
+        steps = max(run.series["loss"].steps[-1], len(counts))
+        return np.diff(counts, prepend=0).clip(0).sum(), steps
+    return counts.sum(), len(counts)  # A flag for each step.
+
+
+def precision_faults(run: Run) -> list[Finding]:
+    faults = []
+    if fall := scale_collapse(run):
+        faults.append(Finding(fall.evidence, share_since(run, fall.step)))
+    skipped, steps = _skips(run)
     if skipped > max(0.05 * steps, 16):  # From 65536, sixteen halvings reach 1.
         share = float(min(skipped / steps, 1))
         faults.append(Finding(f"{skipped:g} steps were skipped, {share:.0%} of all", share))
     return faults
 
 
-def run_share(run: Run, first_step: float) -> float:
+def share_since(run: Run, first_step: float) -> float:
     """The share of the run's losses that come from this step on."""
     return float(np.mean(run.series["loss"].steps >= first_step))
 

@@ -13,7 +13,7 @@ from jmp_scale.dynamics._run import Series
 Status = Literal["converging", "converged", "plateau", "oscillating", "diverging", "unknown"]
 
 _SIGNIFICANT = 3.0  # Standard errors.
-_LEANING = 2.0  # Enough for the last half, if the whole run has the same slope.
+_SUGGESTIVE = 2.0  # Enough for the last half, if the whole run has the same slope.
 _LEARNED = 0.25  # A flat run has converged if its loss fell by this share, and has stalled if not.
 
 
@@ -38,7 +38,7 @@ class Plateau:
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
-    """Finite losses, with the landmarks that the verdicts share."""
+    """A run's finite losses `y`, and the summary statistics that several tests need."""
 
     steps: np.ndarray
     y: np.ndarray
@@ -96,9 +96,9 @@ def _is_periodic(y: np.ndarray, unit: float) -> bool:
         return False
     correlation = signal.correlate(swings, swings, method="fft")[len(y) - 1 :]
     correlation = correlation[: len(y) // 2] / correlation[0]
-    least = max(0.4, 3 / math.sqrt(len(y)))
+    threshold = max(0.4, 3 / math.sqrt(len(y)))
     trough = int(np.argmin(correlation[: len(y) // 4 + 1]))
-    return bool(correlation[trough] < -least and correlation[trough:].max() > 0.8 * least)
+    return bool(correlation[trough] < -threshold and correlation[trough:].max() > 0.8 * threshold)
 
 
 def _oscillates(curve: Curve, window: int) -> bool:
@@ -107,7 +107,7 @@ def _oscillates(curve: Curve, window: int) -> bool:
     return any(_is_periodic(y[-max(n, window) :], size) for n in (count // 2, count * 3 // 4))
 
 
-def _excursions(curve: Curve) -> int:
+def _count_excursions(curve: Curve) -> int:
     """How often, lately, the loss went far above its best for more than a point."""
     y = robust.smooth(robust.blocks(curve.y, math.ceil(len(curve.y) / 400)), 3)
     far = max(8 * curve.noise, 0.15 * abs(curve.best), 0.05 * curve.drop)
@@ -117,7 +117,7 @@ def _excursions(curve: Curve) -> int:
     return int(is_out[:1].sum() + (is_out[1:] & ~is_out[:-1]).sum())
 
 
-def _falls_at_the_end(curve: Curve, window: int, least: float) -> bool:
+def _falls_at_the_end(curve: Curve, window: int, min_improvement: float) -> bool:
     """Whether the last few points fall so steadily that what came before them does not matter."""
     size = max(3 * window // 5, 8)
     tail, before = curve.y[-size:], curve.y[-5 * size : -size]
@@ -129,10 +129,10 @@ def _falls_at_the_end(curve: Curve, window: int, least: float) -> bool:
     half = curve.y[len(curve.y) // 2 :]
     if len(half) < size and -robust.slope(half).value * size < fall / 3:
         return False  # The fall was over before the last half began.
-    return fall > max(max(least, 0.02) * curve.unit, 3.5 * curve.noise, 3.5 * drift)
+    return fall > max(max(min_improvement, 0.02) * curve.unit, 3.5 * curve.noise, 3.5 * drift)
 
 
-def _recent_change(curve: Curve, window: int, least: float) -> float:
+def _recent_change(curve: Curve, window: int, min_improvement: float) -> float:
     """The slope of the shortest recent window that shows one, or 0 if the loss is flat.
 
     Longer windows see through more noise, but count only while the shorter ones agree with them.
@@ -141,7 +141,7 @@ def _recent_change(curve: Curve, window: int, least: float) -> float:
     count = len(curve.y)
     sizes = sorted({min(max(count // share, window), count // 2) for share in (20, 8, 4, 2)})
     fits = [robust.slope(curve.y[-size:]) for size in sizes]
-    threshold = least * curve.unit
+    threshold = min_improvement * curve.unit
     for i, (size, fit) in enumerate(zip(sizes, fits, strict=True)):
         if any(
             abs(fit.value - short.value) > 2.5 * (short.error + fit.error) for short in fits[:i]
@@ -154,7 +154,7 @@ def _recent_change(curve: Curve, window: int, least: float) -> float:
             return fit.value
         if (abs(fit.value) + 2 * fit.error) * size < threshold and not is_steady:
             return 0.0
-    if abs(fits[-1].value) <= _LEANING * fits[-1].error:
+    if abs(fits[-1].value) <= _SUGGESTIVE * fits[-1].error:
         return 0.0
     whole = robust.slope(curve.y)
     agrees = all(abs(whole.value - fit.value) < 2.5 * fit.error for fit in fits)
@@ -162,7 +162,7 @@ def _recent_change(curve: Curve, window: int, least: float) -> float:
     return whole.value if agrees and is_clear else 0.0
 
 
-def _find_plateau(curve: Curve, window: int, least: float, *, is_flat: bool) -> Plateau:
+def _find_plateau(curve: Curve, window: int, min_improvement: float, *, is_flat: bool) -> Plateau:
     """The flat stretch at the end. `is_flat` says that the last half is known to be."""
     y, size = curve.y, int(np.clip(len(curve.y) // 50, 3, 101))
     window = min(window, len(y) // 2)
@@ -170,7 +170,7 @@ def _find_plateau(curve: Curve, window: int, least: float, *, is_flat: bool) -> 
     offset = np.abs(robust.smooth(y, size) - level)
     # In a smoothed log, the scatter is larger than the steps between points suggest.
     noise = max(curve.noise, robust.spread(y[-max(len(y) // 20, window) :]))
-    close = max(least * curve.unit, 1.25 * noise / math.sqrt(size))
+    close = max(min_improvement * curve.unit, 1.25 * noise / math.sqrt(size))
     # It begins where the loss first comes close, after the last time that it was clearly away.
     away = np.flatnonzero(offset[: -size or None] > max(close, 4 * noise))
     after = away[-1] + 1 if len(away) else 0
@@ -183,14 +183,14 @@ def _find_plateau(curve: Curve, window: int, least: float, *, is_flat: bool) -> 
     )
 
 
-def _has_settled(curve: Curve, least: float) -> bool:
+def _has_settled(curve: Curve, min_improvement: float) -> bool:
     """Whether a short log's last half is flat, and precise enough to show that the fall ended."""
     half = curve.y[len(curve.y) // 2 :]
     # The slope that the run would have if it fell evenly all along.
     pace = (curve.start - float(np.median(half))) / (0.75 * len(curve.y))
     if len(half) < 5 or pace <= 0:
         return False
-    if np.ptp(half) <= least * curve.unit:
+    if np.ptp(half) <= min_improvement * curve.unit:
         return True
     # So few points have no robust measure of noise, but Student's t allows for that.
     fit = stats.linregress(np.arange(len(half)), half / pace, alternative="less")
@@ -204,25 +204,25 @@ def _flat_status(curve: Curve) -> Status:
 
 
 def _judge_short(
-    curve: Curve, window: int, least: float, min_plateau: int
+    curve: Curve, window: int, min_improvement: float, min_plateau: int
 ) -> tuple[Status, Plateau | None]:
     y = curve.y
     if curve.rose(0.25, 0.25) and y[-2] > (y[-1] + 3 * curve.best) / 4:
         return "diverging", None
-    if _falls_at_the_end(curve, window, least):
+    if _falls_at_the_end(curve, window, min_improvement):
         return "converging", None
-    way = robust.direction(y) if abs(curve.improvement) > least else 0
-    if way > 0:
+    direction = robust.direction(y) if abs(curve.improvement) > min_improvement else 0
+    if direction > 0:
         return "diverging", None
-    if _has_settled(curve, least):
-        plateau = _find_plateau(curve, window, least, is_flat=True)
+    if _has_settled(curve, min_improvement):
+        plateau = _find_plateau(curve, window, min_improvement, is_flat=True)
         is_long = plateau.points >= min_plateau * len(y) / window
         return (_flat_status(curve), plateau) if is_long else ("unknown", None)
-    return ("converging" if way else "unknown"), None
+    return ("converging" if direction else "unknown"), None
 
 
 def judge(
-    curve: Curve, window: int, least: float, min_plateau: int
+    curve: Curve, window: int, min_improvement: float, min_plateau: int
 ) -> tuple[Status, Plateau | None]:
     """The status of a curve whose last loss is finite."""
     y = curve.y
@@ -231,22 +231,22 @@ def judge(
     if y[-1] > curve.start + 10 * max(abs(curve.start), curve.noise):
         return "diverging", None
     if len(y) < window:
-        return _judge_short(curve, window, least, min_plateau)
+        return _judge_short(curve, window, min_improvement, min_plateau)
     if _oscillates(curve, window):
         return "oscillating", None
-    change, excursions = _recent_change(curve, window, least), _excursions(curve)
+    change, excursions = _recent_change(curve, window, min_improvement), _count_excursions(curve)
     # A run that never went anywhere can wander up from its lowest point by chance.
     has_moved = curve.drop > 0.1 * abs(curve.start) or curve.improvement < -0.05
     is_rising = change > 0 and has_moved and curve.rose(0.05, 0.02)
-    is_falling = _falls_at_the_end(curve, window, least)
+    is_falling = _falls_at_the_end(curve, window, min_improvement)
     if curve.rose(0.25, 0.1) or (is_rising and excursions < 2 and not is_falling):
         return "diverging", None
     if excursions >= 2 and curve.rose(0.05, 0.02):
         return "oscillating", None
     if change < 0 or is_falling:
         return "converging", None
-    is_flat = len(y) < 2 * window and _has_settled(curve, least)
-    plateau = _find_plateau(curve, window, least, is_flat=is_flat)
+    is_flat = len(y) < 2 * window and _has_settled(curve, min_improvement)
+    plateau = _find_plateau(curve, window, min_improvement, is_flat=is_flat)
     # A clear upward slope needs no allowance for noise, unless it shows in only a few points.
     half = y[len(y) // 2 :]
     creeps_up = (

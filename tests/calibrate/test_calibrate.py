@@ -58,7 +58,7 @@ ARGS = {f"layer_{i}": normal(i, 32, 32) / 5 for i in range(3)}, normal(9, 32, 32
 def report():
     with compilations() as compiled:
         found = jms.calibrate(layers, *ARGS, policy=ROWWISE, progress=False)
-    # The probe, a norm and the verification, for 16 measurements and a search.
+    # The probe and the verification, for 16 measurements and a search.
     assert 2 <= len(compiled) <= 3
     return found
 
@@ -97,7 +97,7 @@ def test_it_names_the_worst_offender_and_draws_a_map(report):
 
 
 def test_the_estimate_for_large_models_agrees_with_measuring(report, monkeypatch, capsys):
-    monkeypatch.setattr(api, "_MOST_RUNS", 6)
+    monkeypatch.setattr(api, "_MAX_RUNS", 6)
     with compilations() as compiled:
         found = jms.calibrate(layers, *ARGS, policy=ROWWISE)
     assert found.met and len(compiled) <= 4
@@ -138,7 +138,7 @@ def test_float32_goes_only_where_16_bits_are_too_few(monkeypatch):
         step = lambda carry: (carry[0] + 1, functools.reduce(jnp.dot, w["plain"], carry[1]))
         return (jax.lax.while_loop(lambda c: c[0] < 2, step, (0, y))[1] ** 2).sum()
 
-    monkeypatch.setattr(api, "_MOST_RUNS", 5)
+    monkeypatch.setattr(api, "_MAX_RUNS", 5)
     w = {"offset": normal(0, 16, 16), "plain": normal(1, 5, 16, 16) / 4}
     found = jms.calibrate(centred, w, normal(2, 16, 16), policy="mixed_bfloat16")
     assert (found.judged_by, found.overrides) == ("output", {"offset": "float32"})

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jmp_scale as jms
-from jmp_scale._diagnose import exact, profile
+from jmp_scale._diagnose import gradients, reference, rewrite
 from jmp_scale._jaxpr.walk import all_eqns
 from tests.helpers import error, normal
 
@@ -155,26 +155,26 @@ def layers(w, x):
 
 
 def test_the_profiles_reference_asks_for_true_float32():
-    text = profile._Compiled(layers, (X, TWINS), 0, False, exact=True).executable.as_text()
-    assert "highest" in text
+    compiled = gradients.CompiledGradient(layers, (X, TWINS), 0, highest_precision=True)
+    assert "highest" in compiled.executable.as_text()
     gradient = jax.make_jaxpr(jax.grad(layers))(X, TWINS)
     found = [
         e.params["precision"]
-        for e in all_eqns(exact.at_highest(gradient))
+        for e in all_eqns(rewrite.with_highest_precision(gradient))
         if "precision" in e.params
     ]
     assert len(found) >= 5 and set(found) == {(lax.Precision.HIGHEST,) * 2}
 
 
 def test_the_audits_reference_asks_for_true_float32(monkeypatch):
-    asked, bind = [], exact.bind
+    asked, bind = [], reference.bind
 
     def spy(eqn, values, **changes):
         if "precision" in eqn.params:
             asked.append(changes.get("precision"))
         return bind(eqn, values, **changes)
 
-    monkeypatch.setattr(exact, "bind", spy)
+    monkeypatch.setattr(reference, "bind", spy)
     rows = jms.audit_function(layers, X, TWINS).ranges
     assert len(asked) >= 5 and set(asked) == {(lax.Precision.HIGHEST,) * 2}
     assert np.isfinite([row.norm for row in rows]).all()

@@ -8,36 +8,39 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
-
 from jmp_scale._autocast.api import autocast
 from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.trees import is_narrow, path_matches
-from jmp_scale._diagnose import exact
-from jmp_scale._diagnose.interpreter import Interpreter, Observer, Where, everywhere
+from jmp_scale._diagnose.interpreter import Interpreter, Location
+from jmp_scale._diagnose.matmuls import Matmul, matmuls_of
 from jmp_scale._diagnose.program import Program
-from jmp_scale._diagnose.sites import Matmul, matmuls_of
+from jmp_scale._diagnose.reference import (
+    Reference,
+    as_traced,
+    in_float32,
+    is_reduced_matmul,
+    unrounded_matmul,
+)
+from jmp_scale._diagnose.rewrite import is_narrow_dtype, operand_dtypes
 from jmp_scale._jaxpr import walk
 from jmp_scale._jaxpr.replay import bind
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._precision.policy import Policy
 
-TOLERANCE = 0.05
 _LEAF_FACTOR = 10  # One leaf may be this many times further off than the whole gradient.
 _NOISE = 1e-3  # A leaf with a smaller share of the norm may hold only float32's own rounding.
-_MOST_RUNS = 32  # For narrowing a remedy down.
+_MAX_RUNS = 32  # The most runs to spend on making a remedy smaller.
 
 
-class Error(NamedTuple):
-    """How far a gradient is from float32's. It is infinite if either is not finite."""
+class GradientError(NamedTuple):
+    """The relative error of a gradient. It is infinite if the loss or gradient is not finite."""
 
     whole: float
-    leaf: str | None = None
-    of_leaf: float = 0.0
+    worst_leaf: str | None = None
+    worst_leaf_error: float = 0.0
 
     def within(self, tolerance: float) -> bool:
-        return self.whole <= tolerance and self.of_leaf <= _LEAF_FACTOR * tolerance
+        return self.whole <= tolerance and self.worst_leaf_error <= _LEAF_FACTOR * tolerance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,25 +68,12 @@ class Remedy:
         return " ".join(parts)
 
 
-def gradient(program: Program, scale: float, interpreter: Interpreter) -> list[Value]:
-    """The loss, and then the scaled gradients."""
-    return [x.value for x in interpreter.run(program.both, program.tagged(jnp.float32(scale)))]
-
-
-def float32_gradient(program: Program) -> list[Value]:
-    return gradient(program, 1, Interpreter(Observer(), everywhere(exact.in_float32)))
-
-
-def _on_host(x: Value) -> np.ndarray:
-    return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
-
-
-def _fewest(names: Sequence[str], works: Callable[[list[str]], bool]) -> list[str] | None:
-    """Drops halves, then quarters and so on, while it still works. The result has been tried."""
+def _minimize(names: Sequence[str], works: Callable[[list[str]], bool]) -> list[str] | None:
+    """Finds a small subset of `names` that `works`, by dropping halves, then quarters and so on."""
     if not names or not works(kept := list(names)):
         return None
     blocks, runs = collections.deque([kept]), 0
-    while blocks and runs < _MOST_RUNS:
+    while blocks and runs < _MAX_RUNS:
         block = blocks.popleft()
         if rest := [name for name in kept if name not in block]:
             runs += 1
@@ -104,12 +94,12 @@ class Experiment:
 
     Attributes:
       program: The program.
-      reference: The float32 loss and gradients.
+      reference: The float32 gradient.
       recast: A policy for its reduced matmuls to run under, in place of their own formats.
     """
 
     program: Program
-    reference: list[Value]
+    reference: Reference
     recast: Policy | None = None
 
     @functools.cached_property
@@ -117,34 +107,41 @@ class Experiment:
         return matmuls_of(self.program)
 
     @functools.cached_property
-    def _operations(self) -> list[Where]:
-        return list(Where().within(self.program.both))
+    def _operations(self) -> list[Location]:
+        return list(Location().within(self.program.value_and_grad))
 
-    def error(self, scale: float, remedy: Remedy = Remedy()) -> Error:
-        run = Interpreter(Observer(), functools.partial(self._evaluate, self._covers(remedy)))
-        loss, *grads = gradient(self.program, scale, run)
-        norms, gaps = [], []
-        with np.errstate(all="ignore"):
-            for got, wanted in zip(grads, map(_on_host, self.reference[1:]), strict=True):
-                norms.append(float(np.linalg.norm(wanted)))
-                gaps.append(float(np.linalg.norm(_on_host(got) / scale - wanted)))
-        if not np.isfinite([float(loss), *gaps]).all():
-            return Error(math.inf)
-        names = (self.program.names[i] for i in self.program.differentiated)
-        total, leaves = math.hypot(*norms) or 1.0, zip(gaps, norms, names, strict=True)
-        shares = [(gap / norm, name) for gap, norm, name in leaves if norm > _NOISE * total]
-        worst, name = max(shares, default=(0.0, None))
-        return Error(math.hypot(*gaps) / total, name, worst)
+    def error(self, scale: float, remedy: Remedy = Remedy()) -> GradientError:
+        """Runs the gradient at a loss scale, with the parts that `remedy` names in float32."""
+        evaluate = functools.partial(self._evaluate, self._covers(remedy))
+        loss, *grads = self.program.interpret(Interpreter(evaluate=evaluate), scale)
+        distances = self.reference.distances(grads, scale)
+        if not all(map(math.isfinite, [float(loss), *distances])):
+            return GradientError(math.inf)
+        total = self.reference.norm or 1.0
+        leaves = zip(distances, self.reference.norms, self.program.trained, strict=True)
+        errors = [
+            (distance / norm, self.program.names[i])
+            for distance, norm, i in leaves
+            if norm > _NOISE * total
+        ]
+        worst, name = max(errors, default=(0.0, None))
+        return GradientError(math.hypot(*distances) / total, name, worst)
 
-    def _covers(self, remedy: Remedy) -> Callable[[Where], bool]:
-        """Tells the operations that a remedy puts in float32."""
+    def error_after_backoff(self, scale: float, remedy: Remedy = Remedy()) -> GradientError:
+        """The error at `scale`, or if that overflows, at the lower scale that backs off enough."""
+        while math.isinf((error := self.error(scale, remedy)).whole) and scale > 1:
+            scale = max(scale / 16, 1)
+        return error
+
+    def _covers(self, remedy: Remedy) -> Callable[[Location], bool]:
+        """Returns a test for the operations that a remedy puts in float32."""
         patterns = list(remedy.overrides)
         chosen = [m for m in self.matmuls if any(map(m.site.place.matches, patterns))]
-        # Every cast and backward product that comes of a matmul shares its traceback object.
+        # Every cast and backward product that derives from a matmul shares its traceback object.
         tracebacks = {id(m.site.eqn.source_info.traceback) for m in chosen}
         products = {w.line for w in self._operations if patterns and w.eqn.primitive is matmul_p}
 
-        def covers(where: Where) -> bool:
+        def covers(where: Location) -> bool:
             if id(where.eqn.source_info.traceback) in tracebacks:
                 return True
             # The matmuls of a custom rule are in no plan, but an override reaches them by scope.
@@ -155,52 +152,55 @@ class Experiment:
         return covers
 
     def _evaluate(
-        self, covers: Callable[[Where], bool], where: Where, values: list[Value]
+        self, covers: Callable[[Location], bool], where: Location, values: list[Value]
     ) -> list[Value]:
         eqn = where.eqn
         if covers(where):
-            return exact.in_float32(eqn, values)
-        if self.recast and exact.is_reduced_matmul(eqn):
-            product, sides = exact.bare_product(eqn, values)
-            # A bare argument counts as a weight, which would make attention look like experts.
+            return in_float32(eqn, values)
+        if self.recast and is_reduced_matmul(eqn):
+            product, sides = unrounded_matmul(eqn, values)
+            # autocast takes an argument for a weight. Multiplying by 1 makes it an activation, as
+            # the operands of attention are.
             derived = lambda *sides: product(*(1 * x for x in sides))
             return [autocast(product if where.weight else derived, self.recast)(*sides)]
         if self.recast:
-            return exact.in_float32(eqn, values)
+            return in_float32(eqn, values)
         if eqn.primitive is matmul_p:
-            return exact.as_traced(eqn, values)
-        # As in JAX, a value that was widened widens its readers, up to the next cast.
-        pairs = zip(values, exact.types_of(eqn), strict=True)
-        is_widened = any(exact.is_narrow_type(t) and not is_narrow(x) for x, t in pairs)
+            return as_traced(eqn, values)
+        # As under JAX's type promotion, a widened value widens its consumers, up to the next cast.
+        pairs = zip(values, operand_dtypes(eqn), strict=True)
+        is_widened = any(is_narrow_dtype(t) and not is_narrow(x) for x, t in pairs)
         if is_widened and eqn.primitive.name != "convert_element_type":
-            return exact.in_float32(eqn, values)
+            return in_float32(eqn, values)
         return bind(eqn, values)
 
-    def cure(self, works: Callable[[Remedy], bool], first: Collection[str] = ()) -> Remedy | None:
+    def find_remedy(
+        self, works: Callable[[Remedy], bool], required: Collection[str] = ()
+    ) -> Remedy | None:
         """A small remedy that works, if there is one.
 
         It looks among `autocast`'s matmuls, and failing that among all lines with narrow values.
 
         Args:
           works: Tries a remedy.
-          first: Patterns to include in any case.
+          required: Patterns to include in any case.
         """
-        if first and works(Remedy(tuple(first))):
-            return Remedy(tuple(first))
+        if required and works(Remedy(tuple(required))):
+            return Remedy(tuple(required))
         reduced = [m for m in self.matmuls if m.site.eqn.primitive is matmul_p]
         patterns = {m.pattern for m in reduced}
 
         def remedy(names: Sequence[str]) -> Remedy:
-            named = (*first, *(name for name in names if name in patterns))
+            named = (*required, *(name for name in names if name in patterns))
             return Remedy(named, tuple(name for name in names if name not in patterns))
 
-        def is_narrow_work(where: Where) -> bool:
+        def is_narrow_work(where: Location) -> bool:
             types = [getattr(v.aval, "dtype", None) for v in where.eqn.outvars]
-            return exact.is_reduced_matmul(where.eqn) or any(map(exact.is_narrow_type, types))
+            return is_reduced_matmul(where.eqn) or any(map(is_narrow_dtype, types))
 
         leaves = (w for w in self._operations if not walk.rewritable_bodies(w.eqn))
         for names in ((m.name for m in reduced), (w.line for w in leaves if is_narrow_work(w))):
-            candidates = [name for name in dict.fromkeys(names) if name not in first]
-            if found := _fewest(candidates, lambda some: works(remedy(some))):
+            candidates = [name for name in dict.fromkeys(names) if name not in required]
+            if found := _minimize(candidates, lambda some: works(remedy(some))):
                 return remedy(found)
         return None

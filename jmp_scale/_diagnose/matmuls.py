@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jmp_scale._autocast.matmul import matmul_p
-from jmp_scale._autocast.origins import Leaf, Place
-from jmp_scale._autocast.plan import Body, plan_body
+from jmp_scale._autocast.origins import Leaf
+from jmp_scale._autocast.plan import Body
 from jmp_scale._autocast.settings import make_settings
 from jmp_scale._autocast.sites import Site
-from jmp_scale._diagnose import exact
-from jmp_scale._diagnose.interpreter import Where
+from jmp_scale._diagnose.interpreter import Location
 from jmp_scale._diagnose.program import Program
+from jmp_scale._diagnose.reference import is_reduced_matmul
+from jmp_scale._diagnose.rewrite import operand_dtypes
 from jmp_scale._jaxpr.walk import Eqn, all_eqns
 from jmp_scale._precision.formats import FORMATS
 from jmp_scale._precision.policy import get_policy
@@ -20,14 +21,14 @@ from jmp_scale._precision.recipes import PRESETS, Recipe, bits_of
 
 class Matmul(NamedTuple):
     site: Site
-    where: Where
-    pattern: str  # What an override can name it by, if anything.
+    where: Location
+    pattern: str  # The name by which an override can select it, or an empty string.
 
     @property
     def name(self) -> str:
         return self.pattern or self.where.line
 
-    def answers_to(self, name: str) -> bool:
+    def matches(self, name: str) -> bool:
         return self.site.place.matches(glob.escape(name))
 
 
@@ -41,13 +42,12 @@ def _located(body: Body, around: tuple[Eqn, ...]) -> Iterator[tuple[Site, tuple[
 
 def matmuls_of(program: Program) -> list[Matmul]:
     """The matmuls of the forward pass, reduced or not."""
-    at = Place((), tuple(Leaf(*pair) for pair in enumerate(program.paths)))
     unchanged = make_settings(get_policy("float32"), False, 0, None, "off", (), "off")
     found = []
-    for site, eqns in _located(plan_body(program.forward, at, unchanged), ()):
+    for site, eqns in _located(program.plan(unchanged), ()):
         leaves = [x for x in site.place.origins if isinstance(x, Leaf)]
         weights = [x.path for x in leaves if x.position in program.weights]
-        where = Where(eqns, weight=weights[-1] if weights else None)
+        where = Location(eqns, weight=weights[-1] if weights else None)
         is_reachable = where.module and site.place.matches(glob.escape(where.module))
         found.append(Matmul(site, where, where.module if is_reachable else ""))
     return found
@@ -58,10 +58,10 @@ def recipes_of(program: Program) -> set[Recipe]:
     return {eqn.params["spec"].recipe for eqn in eqns if eqn.primitive is matmul_p}
 
 
-def own_format(program: Program) -> str | None:
+def coarsest_format(program: Program) -> str | None:
     """The coarsest format that the program's matmuls already run in, in any pass."""
-    eqns = filter(exact.is_reduced_matmul, all_eqns(program.forward))
-    names = {str(exact.types_of(eqn)[0]) for eqn in eqns if eqn.primitive is not matmul_p}
+    eqns = filter(is_reduced_matmul, all_eqns(program.forward))
+    names = {str(operand_dtypes(eqn)[0]) for eqn in eqns if eqn.primitive is not matmul_p}
     names |= {product.name for recipe in recipes_of(program) for product in recipe.products}
     return max((name for name in PRESETS if name in names), key=_coarseness, default=None)
 

@@ -1,4 +1,4 @@
-"""Tracing a program again in true float32, with a function of our own for `autocast`'s matmuls."""
+"""Tracing a program again in true float32, with `autocast`'s matmuls left to the caller."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from jax import lax
 
 from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.trees import widen
-from jmp_scale._diagnose.exact import in_float32
+from jmp_scale._diagnose.reference import in_float32
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.replay import Env, shard_map_like
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value
@@ -16,7 +16,7 @@ Multiply = Callable[[Eqn, list[Value]], list[Value]]
 
 
 def evaluate(jaxpr: Jaxpr, multiply: Multiply, *args: Value) -> list[Value]:
-    """Runs a program that has been differentiated already, so its rules have done their work."""
+    """Runs a program that is already differentiated, so custom derivative rules are dropped."""
     env = Env.of(jaxpr, list(map(widen, args)))
     env.run(walk.opened(jaxpr).eqns, functools.partial(_equation, multiply))
     return list(map(widen, env.read(walk.opened(jaxpr).outvars)))
@@ -39,8 +39,8 @@ def _equation(multiply: Multiply, eqn: Eqn, args: list[Value]) -> list[Value]:
     if name == p.WHILE:
         first = eqn.params["cond_nconsts"]
         start = first + eqn.params["body_nconsts"]
-        goes_on = lambda carry: bodies[0](*args[:first], *carry)[0]
-        return lax.while_loop(goes_on, lambda x: bodies[1](*args[first:start], *x), args[start:])
+        condition = lambda carry: bodies[0](*args[:first], *carry)[0]
+        return lax.while_loop(condition, lambda x: bodies[1](*args[first:start], *x), args[start:])
     if name == p.SHARD_MAP:
         return shard_map_like(eqn, bodies[0], args)
     return bodies[0](*args)
@@ -49,9 +49,9 @@ def _equation(multiply: Multiply, eqn: Eqn, args: list[Value]) -> list[Value]:
 def _scan(eqn: Eqn, body: Callable[..., list[Value]], args: Sequence[Value]) -> list[Value]:
     shared, first, sliced = ([args[i] for i in part] for part in walk.scan_inputs(eqn))
 
-    def trip(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
+    def step(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
         results = body(*shared, *carry, *slices)
         return results[: len(carry)], results[len(carry) :]
 
-    last, stacked = lax.scan(trip, first, sliced, eqn.params["length"], eqn.params["reverse"])
+    last, stacked = lax.scan(step, first, sliced, eqn.params["length"], eqn.params["reverse"])
     return [*last, *stacked]
