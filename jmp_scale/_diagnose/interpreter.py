@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._common.frames import is_users
@@ -146,7 +147,9 @@ class Interpreter:
         last_use.update(dict.fromkeys(filter(is_var, inner.outvars)))
 
         def read(atom: Atom) -> Tagged:
-            return env[atom] if is_var(atom) else Tagged(np.asarray(atom.val, atom.aval.dtype))
+            if isinstance(atom, Literal):
+                return Tagged(np.asarray(atom.val, walk.aval_of(atom).dtype))
+            return env[atom]
 
         for eqn in inner.eqns:
             with eqn.ctx.manager, jax.debug_nans(False), jax.debug_infs(False):
