@@ -36,15 +36,16 @@ docs: $(VENV)/.dev
 check-examples: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 tests/examples $(ARGS)
 
-RUN_NOTEBOOKS := $(BIN)/jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
+RUN_NOTEBOOKS := jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
 	--ExecutePreprocessor.record_timing=False
 
-# Runs the notebooks at full size and stores their outputs.
-notebooks: $(VENV)/.dev
-	$(RUN_NOTEBOOKS) --inplace
+# Runs the notebooks at full size, where one needs the GPU compiler, and stores their outputs.
+notebooks: $(COMPILERS_VENV)/.gpu-compiler
+	$(COMPILERS_VENV)/bin/python -m pip install -q -e ".[notebooks]"
+	JAX_PLATFORMS=cpu $(COMPILERS_VENV)/bin/$(RUN_NOTEBOOKS) --inplace
 
 check-notebooks: $(VENV)/.dev
-	JMP_SCALE_SMALL=1 $(RUN_NOTEBOOKS) --output-dir $(VENV)/notebooks
+	JMP_SCALE_SMALL=1 $(BIN)/$(RUN_NOTEBOOKS) --output-dir $(VENV)/notebooks
 
 check-install:
 	bash .ci/check-install $(PYTHON)
