@@ -38,4 +38,4 @@ def test_the_readme_trains_as_float32_does_with_three_changed_lines():
     exec(mixed, ours)
     exec(plain, theirs)
     assert ours["loss"] < ours["y"].var() / 10
-    assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.1)
+    assert float(ours["loss"]) == pytest.approx(float(theirs["loss"]), rel=0.1)

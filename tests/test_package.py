@@ -1,8 +1,11 @@
 import ast
+import doctest
 import inspect
 import re
 import subprocess
 import sys
+
+import pytest
 
 import jmp_scale
 from tests.helpers import ROOT
@@ -81,3 +84,17 @@ def test_the_reference_lists_every_public_name():
 def test_every_public_function_has_an_example():
     functions = {name: x for name, x in public_names().items() if inspect.isfunction(x)}
     assert [name for name, function in functions.items() if ">>>" not in function.__doc__] == []
+
+
+EXAMPLES = [
+    example
+    for name, x in public_names().items()
+    if not inspect.ismodule(x)
+    for example in doctest.DocTestFinder().find(x, name, globs={})
+    if example.examples
+]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_a_docstring_example_runs_with_only_its_own_imports(example):
+    assert doctest.DocTestRunner().run(example).failed == 0

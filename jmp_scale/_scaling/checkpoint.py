@@ -56,7 +56,7 @@ def state_dict(state: PyTree) -> dict[str, Any]:
       state: An optimizer state from `with_loss_scale`.
 
     Examples:
-      >>> from jax.typing import ArrayLike
+      >>> import optax
       >>> import jmp_scale as jms
       >>> saved = jms.state_dict(jms.with_loss_scale(optax.sgd(0.1)).init(1.0))
       >>> list(saved), saved["scale"]["loss_scale"]
@@ -113,7 +113,7 @@ def load_state_dict(state: T, saved: Mapping[str, Any]) -> T:
 
     Examples:
       >>> import json
-      >>> from jax.typing import ArrayLike
+      >>> import optax
       >>> import jmp_scale as jms
       >>> tx = jms.with_loss_scale(optax.sgd(0.1))
       >>> text = json.dumps(jms.state_dict(jms.set_loss_scale(tx.init(1.0), 512)))

@@ -1,6 +1,5 @@
 """`estimate` on the attached CPU, and its checks. These need no other compiler."""
 
-import doctest
 import inspect
 import json
 import os
@@ -22,11 +21,6 @@ def shape(*sizes, dtype=jnp.float32, sharding=None):
 
 X = shape(256, 256)
 SIZE = 4 * 256 * 256
-
-
-def test_the_docstring_example_runs():
-    (example,) = doctest.DocTestFinder().find(jms.estimate, globs={})
-    assert doctest.DocTestRunner().run(example) == (0, 4)
 
 
 def test_one_matmul():
