@@ -14,6 +14,7 @@ Settings = dict[str, str | float | bool | None]
 
 
 def _manager(folder: Path) -> ocp.CheckpointManager:
+    folder.mkdir(parents=True, exist_ok=True)  # Orbax would find a bad path only when it saves.
     return ocp.CheckpointManager(
         folder.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=1)
     )

@@ -19,19 +19,23 @@ def assert_trains_like_float32(mixed, full, tolerance):
 def test_the_pretrained_resnet_recognises_a_photograph():
     model = vision.pretrained()
     model.eval()
-    dahlia = load_sample_image("flower.jpg")[None, :, 100:527] / 255
+    pagoda = load_sample_image("china.jpg")[None, :, :427] / 255
     logits = nnx.jit(vision.ResNet18.__call__)(
-        model, jax.image.resize(dahlia, (1, 224, 224, 3), "linear")
+        model, jax.image.resize(pagoda, (1, 224, 224, 3), "linear")
     )
-    assert 985 in np.argsort(-logits[0])[:3]  # ImageNet has no dahlia. Its nearest is "daisy".
+    # ImageNet has no pagoda. These are its bell cote, castle, monastery and palace.
+    assert set(np.argsort(-logits[0])[:4]) == {442, 483, 663, 698}
 
 
 def test_vision(capsys):
     mixed, full = vision.main(small=True).values()
     assert_trains_like_float32(mixed.losses, full.losses, 0.1)
     assert "1 step skipped; weights and batch statistics finite: True" in capsys.readouterr().out
-    # Only the mixed run has seen the bad batch, which must have left no trace in its statistics.
-    assert error(*(nnx.state(run.model, nnx.BatchStat) for run in (mixed, full))) < 0.05
+
+    before = jax.tree.map(np.array, nnx.state(mixed.model))
+    bad = np.full((vision.BATCH, 32, 32, 3), np.nan, np.float32), np.zeros(vision.BATCH, np.int32)
+    vision.step(mixed.model, mixed.optimizer, bad, "mixed")
+    assert_same_bits(nnx.state(mixed.model), before)
 
 
 def test_experts(capsys):
