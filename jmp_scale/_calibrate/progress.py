@@ -29,7 +29,8 @@ class Stages:
 @contextlib.contextmanager
 def stages_shown(is_shown: bool) -> Iterator[Stages]:
     console = Console(stderr=True, force_jupyter=False, quiet=not is_shown)
-    is_live = is_shown and console.is_terminal
+    # Jupyter sets FORCE_COLOR, which makes rich take its output for a terminal.
+    is_live = is_shown and console.file.isatty()
     with Progress(
         console=console, transient=True, redirect_stdout=False, disable=not is_live
     ) as bar:

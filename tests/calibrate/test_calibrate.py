@@ -98,6 +98,7 @@ def test_it_names_the_worst_offender_and_draws_a_map(report):
 
 def test_the_estimate_for_large_models_agrees_with_measuring(report, monkeypatch, capsys):
     monkeypatch.setattr(api, "_MAX_RUNS", 6)
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As in a notebook, which must get no moving bar.
     with compilations() as compiled:
         found = jms.calibrate(layers, *ARGS, policy=ROWWISE)
     assert found.met and len(compiled) <= 4
@@ -105,6 +106,7 @@ def test_the_estimate_for_large_models_agrees_with_measuring(report, monkeypatch
     np.testing.assert_allclose(*errors, rtol=0.25)
     shown = capsys.readouterr()
     assert "Estimating" in shown.err and "Verifying" in shown.err and not shown.out
+    assert "\x1b" not in shown.err
 
 
 def test_it_mends_a_gated_outlier_by_the_output_and_by_numbers():
