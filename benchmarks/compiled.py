@@ -160,11 +160,13 @@ def guard(width):
     adamw = optax.adamw(1e-3)
     clipped = optax.chain(optax.clip_by_global_norm(1.0), adamw)
     guarded = jms.with_loss_scale(adamw, jms.DynamicLossScale(), max_norm=1.0)
+    chained = optax.chain(jms.with_loss_scale(max_norm=1.0), adamw)
     limits, lines = (GUARD_PASSES, GUARD_CONDITIONALS), []
     for name, tx, route in (
         ("optax's clip + AdamW, unguarded", clipped, via_update),
         ("apply_gradients", guarded, jms.apply_gradients),
         ("tx.update", guarded, via_update),
+        ("apply_gradients, at the start of a chain", chained, jms.apply_gradients),
     ):
         args = params, jax.eval_shape(tx.init, params), params
         # The arguments are in the results' order, so that each donated buffer is reused in place.
