@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks.harness import hardware
@@ -32,7 +34,12 @@ args = parser.parse_args()
 if unknown := set(args.names) - set(NAMES):
     parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {NAMES}")
 
-print(hardware())
-for name in args.names or NAMES:
-    main = importlib.import_module(f"benchmarks.{name}").main
+if len(args.names) == 1:
+    print(hardware())
+    main = importlib.import_module(f"benchmarks.{args.names[0]}").main
     main(**({"text": args.text} if "text" in inspect.signature(main).parameters else {}))
+else:
+    # Each gets its own process, because a child process starts with its parent's peak memory.
+    text = ["--text", args.text] if args.text else []
+    for name in args.names or NAMES:
+        subprocess.run([sys.executable, "-m", "benchmarks", name, *text], check=True)
