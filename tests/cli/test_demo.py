@@ -32,7 +32,7 @@ def test_the_demo_trains_and_logs(tmp_path, capsys, monkeypatch):
 def test_the_demo_ends_with_an_accelerators_savings(capsys, monkeypatch):
     monkeypatch.setattr(demo, "LAYERS", 1)
     assert main(["demo", "--policy", "mixed", "--steps", "2"]) == 0
-    *_, title, _, _, mixed, full, ratios = capsys.readouterr().out.splitlines()
+    *_, title, _blank, _header, _rule, mixed, full, ratios = capsys.readouterr().out.splitlines()
     assert "h100" in title and "compiled, not run" in title
     assert mixed.startswith("mixed (bfloat16)") and full.startswith("float32")
     assert all(0.1 < float(ratio) < 1 for ratio in ratios.split()[-2:])
