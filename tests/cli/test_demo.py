@@ -23,7 +23,7 @@ def test_the_demo_trains_and_logs(tmp_path, capsys, monkeypatch):
     assert "mixed_float16" in out and "float32" in out and "[bold]" in out
     assert "\x1b" not in out
     # With float32 gradients, 8-bit moments give 9.25 bytes. Here 31% of the weights have no shape
-    # for groups and take 11, and 5% are in small leaves and take 15.
+    # for groups and take 11, and 6% are in small leaves and take 15.
     assert re.search(r"moment_bits=8 .* 10\.[01]\d *\nfloat32 .* 16\.00", out)
     assert out.endswith('pip install ".[gpu-compiler]"\n')
 
