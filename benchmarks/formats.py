@@ -13,7 +13,7 @@ import numpy as np
 
 import jmp_scale as jms
 from benchmarks.harness import show
-from jmp_scale._autocast.rounding import Operand
+from jmp_scale._matmul.rounding import Operand
 from jmp_scale._precision.recipes import PRESETS
 from jmp_scale._targets.compilers import missing_compiler
 from jmp_scale._targets.devices import TARGETS

@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jmp_scale._autocast.backends.cpu import has_bfloat16
 from jmp_scale._common.report import table
+from jmp_scale._matmul.backends.cpu import has_bfloat16
 from jmp_scale._targets.api import planned_bytes
 
 

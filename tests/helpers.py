@@ -10,8 +10,8 @@ import optax
 import pytest
 
 import jmp_scale as jms
-from jmp_scale._autocast.backends import BACKENDS
-from jmp_scale._autocast.matmul import register_backend
+from jmp_scale._matmul.backends import BACKENDS
+from jmp_scale._matmul.primitive import register_backend
 from jmp_scale._targets.devices import named
 
 ROOT = Path(__file__).parents[1]

@@ -30,7 +30,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 # JAX then credits operations to the user's lines and not to ours.
-for _package in ("_autocast", "_jaxpr", "_precision"):
+for _package in ("_autocast", "_fusion", "_jaxpr", "_kernels", "_matmul", "_precision"):
     source_info_util.register_exclusion(
         os.path.join(os.path.dirname(os.path.dirname(__file__)), _package)
     )

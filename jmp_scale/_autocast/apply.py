@@ -7,18 +7,18 @@ from collections.abc import Hashable, Sequence
 import jax
 
 from jmp_scale._autocast import accumulation, custom_rules, segments
-from jmp_scale._autocast.backends.reference import HIGHEST
-from jmp_scale._autocast.matmul import matmul
-from jmp_scale._autocast.ops import bilinear, ragged
 from jmp_scale._autocast.origins import Place
 from jmp_scale._autocast.plan import Body, Call, Lookup, plan_body
-from jmp_scale._autocast.rounding import Operand
 from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._autocast.sites import Site
 from jmp_scale._jaxpr import patterns, primitives as p, walk
 from jmp_scale._jaxpr.replay import Env, bind, shard_map_like
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, opened
+from jmp_scale._matmul.backends.reference import HIGHEST
+from jmp_scale._matmul.ops import bilinear, ragged
+from jmp_scale._matmul.primitive import matmul
+from jmp_scale._matmul.rounding import Operand
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Final, Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.trees import path_matches
 from jmp_scale._jaxpr import patterns, primitives as p, walk
 from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, is_var, opened
+from jmp_scale._matmul.primitive import holds_matmul
 
 
 class Leaf(NamedTuple):
@@ -93,17 +93,6 @@ class Place:
 
 def look_up(found: dict[Var, Origin], atoms: Sequence[Atom]) -> Origins:
     return tuple(found.get(v) if is_var(v) else CONSTANT for v in atoms)
-
-
-def holds_matmul(eqn: Eqn) -> bool:
-    name = walk.kind(eqn)
-    is_matmul = name in p.MATMULS or name == p.CUDNN_ATTENTION or eqn.primitive is matmul_p
-    return is_matmul or any(map(_body_holds_matmul, walk.bodies(eqn)))
-
-
-@walk.per_jaxpr
-def _body_holds_matmul(jaxpr: Jaxpr) -> bool:
-    return any(map(holds_matmul, jaxpr.eqns))
 
 
 def has_one_number(eqn: Eqn) -> bool:

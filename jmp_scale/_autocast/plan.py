@@ -11,17 +11,16 @@ from collections.abc import Hashable, Iterable, Iterator
 import jax.numpy as jnp
 
 from jmp_scale._autocast import accumulation, origins, rules, uses
-from jmp_scale._autocast.fusion.bias import BiasAdd
-from jmp_scale._autocast.fusion.choose import fuse
-from jmp_scale._autocast.fusion.fused import Fusion
-from jmp_scale._autocast.fusion.inputs import Frame
-from jmp_scale._autocast.matmul import matmul_p
-from jmp_scale._autocast.ops import kernels
 from jmp_scale._autocast.origins import Kind, Leaf, Place
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._autocast.sites import Site
+from jmp_scale._fusion.choose import fuse
+from jmp_scale._fusion.inputs import Frame
+from jmp_scale._fusion.search import Options, Runner
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, opened
+from jmp_scale._matmul.ops import kernels
+from jmp_scale._matmul.primitive import holds_matmul, matmul_p
 from jmp_scale._precision.recipes import Role
 
 HIDDEN = "hidden in "  # Starts the reason of a matmul in a body that cannot be rewritten.
@@ -77,7 +76,7 @@ class Body:
     steps: dict[Eqn, "Step"]
     weights: frozenset[walk.Var]
     fused: Jaxpr
-    fusions: dict[Eqn, Fusion | BiasAdd]
+    fusions: dict[Eqn, Runner]
 
     @property
     def key(self) -> Hashable:
@@ -125,7 +124,7 @@ def plan_body(
     steps: dict[Eqn, Step] = {}
     number = at.number
     for eqn in opened(jaxpr).eqns:
-        if not origins.holds_matmul(eqn) and not accumulation.holds_lookup(eqn):
+        if not holds_matmul(eqn) and not accumulation.holds_lookup(eqn):
             continue
         place = Place(
             scope=at.scope + walk.scopes(eqn),
@@ -146,9 +145,11 @@ def plan_body(
             steps[eqn] = _plan_call(frame, eqn, place, settings, repeats, hidden_in)
         else:
             steps[eqn] = _plan_site(eqn, place, settings, repeats, hidden_in)
-    own = {eqn: step for eqn, step in steps.items() if isinstance(step, Site) and not hidden_in}
-    fused, fusions, changed = fuse(frame, own, settings)
-    return Body(jaxpr, {**steps, **changed}, _weights(jaxpr, at, steps.values()), fused, fusions)
+    sites = {eqn: step for eqn, step in steps.items() if isinstance(step, Site) and not hidden_in}
+    dots = {eqn: site.as_dot() for eqn, site in sites.items() if eqn.primitive.name == p.DOT}
+    fused, runners, notes = fuse(frame, dots, Options(settings.fuse, settings.recompute))
+    steps.update((dot.eqn, sites[dot.eqn].after_fusion(dot, note)) for dot, note in notes.items())
+    return Body(jaxpr, steps, _weights(jaxpr, at, steps.values()), fused, runners)
 
 
 def _weights(jaxpr: Jaxpr, at: Place, steps: Iterable[Step]) -> frozenset[walk.Var]:

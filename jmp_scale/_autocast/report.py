@@ -5,13 +5,13 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jmp_scale._autocast.matmul import matmul_p, replaced_equation
-from jmp_scale._autocast.ops import OPERATIONS, kernels
 from jmp_scale._autocast.plan import Body
 from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._autocast.sites import Site
 from jmp_scale._common.report import Report, table
 from jmp_scale._jaxpr.walk import Eqn, aval_of
+from jmp_scale._matmul.ops import OPERATIONS, kernels
+from jmp_scale._matmul.primitive import matmul_p, replaced_equation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scale._autocast import masks
-from jmp_scale._autocast.matmul import by_operand, matmul_p
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.replay import free_variables, needed_for
+from jmp_scale._jaxpr.slices import free_variables, needed_for
 from jmp_scale._jaxpr.walk import Atom, Eqn, Var, is_var, nbytes, size
+from jmp_scale._matmul.primitive import by_operand, matmul_p
 from jmp_scale._precision.recipes import Role
 
 # A value is not recomputed if that reads more bytes than this for each of its elements. Otherwise

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scale._autocast.ops import OPERATIONS
 from jmp_scale._autocast.origins import Kind, Leaf, Origin, Place
 from jmp_scale._autocast.settings import Passes, Settings
 from jmp_scale._common.trees import path_matches
 from jmp_scale._jaxpr import primitives as p
 from jmp_scale._jaxpr.walk import Eqn, aval_of
+from jmp_scale._matmul.ops import OPERATIONS
 from jmp_scale._precision.recipes import FLOAT32, PRESETS, Recipe, Role, with_scaling
 
 FULL_PRECISION = "full_precision"  # The named scope that switches autocast off.

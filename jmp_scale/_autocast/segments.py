@@ -15,20 +15,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scale._autocast import masks, picks, residuals
+from jmp_scale._autocast import masks, residuals
 from jmp_scale._autocast.settings import Settings
-from jmp_scale._jaxpr import derivatives, primitives as p, walk
+from jmp_scale._jaxpr import derivatives, picks, primitives as p, walk
 from jmp_scale._jaxpr.derivatives import ByPosition
 from jmp_scale._jaxpr.inline import inline, is_plain_jit
 from jmp_scale._jaxpr.patterns import Producers
-from jmp_scale._jaxpr.replay import (
-    Env,
-    bind,
-    checkpointed,
-    free_variables,
-    needed_for,
-    split_dependent,
-)
+from jmp_scale._jaxpr.replay import Env, bind, checkpointed
+from jmp_scale._jaxpr.slices import free_variables, needed_for, split_dependent
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, Var, is_var, opened
 
 
@@ -147,7 +141,7 @@ def _run_linearized(
 ) -> tuple[list[Value], ByPosition]:
     """Runs a `_linearized` jaxpr. Returns the results, and their tangents that are not zero."""
     inner, env = opened(jaxpr), Env.of(jaxpr, [*args, *tangents.values()])
-    eqns, renamed = inline(inner.eqns, residuals.is_shareable)
+    eqns, renamed = inline(inner.eqns, is_shared=residuals.is_shareable)
     outputs, tangents_in = renamed(inner.outvars), inner.invars[len(args) :]
     results = outputs[: len(outputs) - len(inexact)]
     forward, linear = split_dependent(needed_for(eqns, outputs), tangents_in)

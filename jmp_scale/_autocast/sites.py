@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Hashable, Iterator
 
 from jmp_scale._autocast import rules
-from jmp_scale._autocast.ops import OPERATIONS, bilinear
-from jmp_scale._autocast.origins import Kind, Place
-from jmp_scale._autocast.spec import Spec
+from jmp_scale._autocast.origins import Kind, Leaf, Place
+from jmp_scale._fusion.search import Dot
 from jmp_scale._jaxpr.walk import Eqn
+from jmp_scale._matmul.ops import OPERATIONS, bilinear
+from jmp_scale._matmul.spec import Spec
 from jmp_scale._precision.recipes import Recipe, Role
 
 
@@ -58,11 +59,20 @@ class Site:
         names = OPERATIONS[self.eqn.primitive.name].names(self.eqn)
         return Spec(op, self.recipe, self.roles, self.bounded, saves_narrow, names)
 
-    def with_wide_result(self) -> "Site":
-        if self.recipe is None:
-            return self
-        forward = dataclasses.replace(self.recipe.forward, result="float32")
-        return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, forward=forward))
+    def as_dot(self) -> Dot:
+        """What fusion needs to know of a `dot_general`."""
+        kinds = {x.is_named if isinstance(x, Leaf) else None for x in self.place.origins[:2]}
+        is_batched = bool(self.eqn.params["dimension_numbers"][1][0])
+        return Dot(
+            eqn=self.eqn,
+            spec=self.spec(saves_narrow=False) if self.recipe else None,
+            stays_wide="" if self.is_narrow else self.reason,
+            weight=self.roles.index(Role.WEIGHT),
+            may_be_router=not is_batched and (len(kinds) > 1 or any(self.place.near_choice)),
+        )
+
+    def after_fusion(self, dot: Dot, note: str) -> "Site":
+        return dataclasses.replace(self, recipe=dot.spec.recipe if dot.spec else None, fusion=note)
 
     def sites(self) -> Iterator["Site"]:
         yield self

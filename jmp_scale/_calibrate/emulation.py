@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scale._autocast.backends.reference import rounded
-from jmp_scale._autocast.rounding import Operand, quantize
-from jmp_scale._autocast.spec import Spec
 from jmp_scale._diagnose.reference import call_at_highest_precision
+from jmp_scale._matmul.backends.reference import rounded
+from jmp_scale._matmul.rounding import Operand, quantize
+from jmp_scale._matmul.spec import Spec
 from jmp_scale._precision.recipes import FLOAT32
 
 

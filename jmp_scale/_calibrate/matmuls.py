@@ -7,13 +7,13 @@ import glob
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jmp_scale._autocast.ops import OPERATIONS
 from jmp_scale._autocast.origins import Leaf
 from jmp_scale._autocast.sites import Site
 from jmp_scale._calibrate.call import Call, Overrides
 from jmp_scale._diagnose.interpreter import Location
 from jmp_scale._diagnose.matmuls import matmuls_of
 from jmp_scale._jaxpr.walk import Value, aval_of, size
+from jmp_scale._matmul.ops import OPERATIONS
 from jmp_scale._precision.recipes import FLOAT32, PASSES, PRESETS, Recipe, Role
 
 # The levels of precision that a pass can have, from narrow to wide. They index `Matmul.recipes`.

@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scale._autocast.matmul import matmul_p
-from jmp_scale._autocast.spec import RESULT, Spec
 from jmp_scale._calibrate import emulation
 from jmp_scale._calibrate.call import Call
 from jmp_scale._calibrate.matmuls import FULL, POLICY, Gemm, Matmul, Mix
@@ -20,6 +18,8 @@ from jmp_scale._common.trees import widen
 from jmp_scale._diagnose.reference import Reference, in_float32
 from jmp_scale._jaxpr import walk
 from jmp_scale._jaxpr.walk import Eqn, Value
+from jmp_scale._matmul.primitive import matmul_p
+from jmp_scale._matmul.spec import RESULT, Spec
 from jmp_scale._precision.recipes import FLOAT32, Recipe
 
 # Replaces a GEMM. It takes its spec in each narrow format, its control value, and its operands.

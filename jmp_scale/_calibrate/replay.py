@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from jax import lax
 
-from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.trees import widen
 from jmp_scale._diagnose.reference import in_float32
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.replay import Env, shard_map_like
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value
+from jmp_scale._matmul.primitive import matmul_p
 
 Multiply = Callable[[Eqn, list[Value]], list[Value]]
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from jmp_scale._autocast.api import autocast
-from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.trees import is_narrow, path_matches
 from jmp_scale._diagnose.interpreter import Interpreter, Location
 from jmp_scale._diagnose.matmuls import Matmul, matmuls_of
@@ -25,6 +24,7 @@ from jmp_scale._diagnose.rewrite import is_narrow_dtype, operand_dtypes
 from jmp_scale._jaxpr import walk
 from jmp_scale._jaxpr.replay import bind
 from jmp_scale._jaxpr.walk import Value
+from jmp_scale._matmul.primitive import matmul_p
 from jmp_scale._precision.policy import Policy
 
 _LEAF_FACTOR = 10  # One leaf may be this many times further off than the whole gradient.

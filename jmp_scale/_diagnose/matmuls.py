@@ -4,7 +4,6 @@ import glob
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._autocast.origins import Leaf
 from jmp_scale._autocast.plan import Body
 from jmp_scale._autocast.settings import make_settings
@@ -14,6 +13,7 @@ from jmp_scale._diagnose.program import Program
 from jmp_scale._diagnose.reference import is_reduced_matmul
 from jmp_scale._diagnose.rewrite import operand_dtypes
 from jmp_scale._jaxpr.walk import Eqn, all_eqns
+from jmp_scale._matmul.primitive import matmul_p
 from jmp_scale._precision.formats import FORMATS
 from jmp_scale._precision.policy import get_policy
 from jmp_scale._precision.recipes import PRESETS, Recipe, bits_of

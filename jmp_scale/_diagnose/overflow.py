@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.report import Report, printable
 from jmp_scale._common.trees import PyTree
 from jmp_scale._diagnose import remedies
@@ -19,6 +18,7 @@ from jmp_scale._diagnose.matmuls import matmuls_of
 from jmp_scale._diagnose.program import Program, producer, trace_loss, trace_without_autocast
 from jmp_scale._diagnose.reference import Reference, norm
 from jmp_scale._diagnose.trained import Argnums, is_masked
+from jmp_scale._matmul.primitive import matmul_p
 from jmp_scale._precision.recipes import NAMED
 from jmp_scale._scaling.finite import all_finite
 from jmp_scale._scaling.lookup import current_scale, find_guard, instances

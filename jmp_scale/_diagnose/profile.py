@@ -11,8 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._autocast.api import autocast, without_autocast
-from jmp_scale._autocast.fusion.primitive import fused_p
-from jmp_scale._autocast.matmul import matmul_p
 from jmp_scale._common.report import Report, byte_size, table
 from jmp_scale._common.trees import PyTree
 from jmp_scale._diagnose.gradients import CompiledGradient, Loss, residual_bytes, value_and_grad
@@ -21,6 +19,8 @@ from jmp_scale._diagnose.reference import TOLERANCE, Reference
 from jmp_scale._diagnose.trained import Argnums
 from jmp_scale._jaxpr.staging import stage
 from jmp_scale._jaxpr.walk import all_eqns
+from jmp_scale._kernels.primitive import fused_p
+from jmp_scale._matmul.primitive import matmul_p
 from jmp_scale._precision.policy import Policy, as_policy, format_of
 from jmp_scale._targets.api import estimate
 from jmp_scale._targets.compilers import offline

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._autocast.api import autocast, without_autocast
-from jmp_scale._autocast.fusion.choose import as_written
 from jmp_scale._autocast.origins import Leaf, Place
 from jmp_scale._autocast.plan import Body, plan_body
 from jmp_scale._autocast.settings import Settings
@@ -17,6 +16,7 @@ from jmp_scale._common.trees import PyTree, is_floating, widen
 from jmp_scale._diagnose.interpreter import Interpreter, Tagged
 from jmp_scale._diagnose.rewrite import with_lines_in_rules, with_rounding_inside
 from jmp_scale._diagnose.trained import Argnums, weights_of
+from jmp_scale._fusion.choose import as_written
 from jmp_scale._jaxpr.replay import as_if
 from jmp_scale._jaxpr.staging import Staged, stage
 from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value

@@ -4,7 +4,6 @@ import collections
 
 import jax.numpy as jnp
 
-from jmp_scale._autocast.matmul import by_operand, matmul_p, operands
 from jmp_scale._common.trees import is_inexact
 from jmp_scale._diagnose.interpreter import Interpreter, Location, Observer, Tagged
 from jmp_scale._diagnose.program import Program
@@ -12,6 +11,7 @@ from jmp_scale._diagnose.ranges import Range, RangeCounter
 from jmp_scale._diagnose.reference import Reference
 from jmp_scale._jaxpr.primitives import MATMULS
 from jmp_scale._jaxpr.walk import Value
+from jmp_scale._matmul.primitive import by_operand, matmul_p, operands
 
 # These only move, pick or cast values, so their results have no range of their own.
 _NO_NEW_VALUES = frozenset(

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from jmp_scale._autocast.matmul import groups_in, matmul_p, operands
 from jmp_scale._common.trees import is_narrow, widen
 from jmp_scale._diagnose.rewrite import (
     HIGHEST,
@@ -22,6 +21,7 @@ from jmp_scale._diagnose.rewrite import (
 from jmp_scale._jaxpr import primitives as p
 from jmp_scale._jaxpr.replay import bind
 from jmp_scale._jaxpr.walk import Eqn, Value, bodies, is_var
+from jmp_scale._matmul.primitive import groups_in, matmul_p, operands
 
 TOLERANCE = 0.05  # The relative error of a gradient that counts as accurate, by default.
 

@@ -24,7 +24,8 @@ from jmp_scale._common.trees import PyTree
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.derivatives import ByPosition, nonzero, restrict
 from jmp_scale._jaxpr.patterns import producers_in
-from jmp_scale._jaxpr.replay import Env, bind, free_variables
+from jmp_scale._jaxpr.replay import Env, bind
+from jmp_scale._jaxpr.slices import free_variables
 from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, opened
 
 Flat = Callable[..., list[Value]]

@@ -7,7 +7,7 @@ import jax
 from jax.extend import core, source_info_util
 
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, consts_of, is_var, opened
+from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, consts_of, opened
 
 
 @contextlib.contextmanager
@@ -60,38 +60,6 @@ class Env(dict[Var, Value]):
         for eqn in eqns:
             with as_if(eqn):
                 self.write(eqn.outvars, apply(eqn, self.read(eqn.invars)))
-
-
-def free_variables(eqns: Sequence[Eqn], results: Iterable[Atom] = ()) -> list[Var]:
-    """The variables that the equations read, or that are among `results`, and none computes."""
-    made = {v for eqn in eqns for v in eqn.outvars}
-    read = (*(v for eqn in eqns for v in eqn.invars), *results)
-    return list(dict.fromkeys(v for v in read if is_var(v) and v not in made))
-
-
-def needed_for(
-    eqns: Sequence[Eqn], targets: Iterable[Atom], known: Iterable[Var] = ()
-) -> list[Eqn]:
-    """The equations that have an effect, or that compute `targets` from `known` and the inputs."""
-    given = set(known)
-    wanted, found = set(filter(is_var, targets)) - given, []
-    for eqn in reversed(eqns):
-        if eqn.effects or not wanted.isdisjoint(eqn.outvars):
-            found.append(eqn)
-            wanted.update(v for v in eqn.invars if is_var(v) and v not in given)
-    return found[::-1]
-
-
-def split_dependent(eqns: Iterable[Eqn], variables: Iterable[Atom]) -> tuple[list[Eqn], list[Eqn]]:
-    """The equations that do not depend on `variables`, and those that do, each in order."""
-    reached, independent, dependent = set(variables), [], []
-    for eqn in eqns:
-        if reached.isdisjoint(filter(is_var, eqn.invars)):
-            independent.append(eqn)
-        else:
-            dependent.append(eqn)
-            reached.update(eqn.outvars)
-    return independent, dependent
 
 
 def shard_map_like(

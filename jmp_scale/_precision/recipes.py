@@ -83,6 +83,12 @@ class Recipe:
         forward, input_grad, weight_grad = products
         return Recipe(forward, input_grad, weight_grad, self.has_wide_head)
 
+    def with_wide_result(self) -> "Recipe":
+        """A copy whose forward product is not rounded."""
+        return dataclasses.replace(
+            self, forward=dataclasses.replace(self.forward, result="float32")
+        )
+
     def in_16_bits(self) -> "Recipe":
         """A copy with bfloat16 in place of anything narrower."""
         wide = PRESETS["bfloat16"].forward

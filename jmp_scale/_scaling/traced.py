@@ -1,6 +1,5 @@
 """A function that is traced once, and whose parts can then be run separately."""
 
-import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,32 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import cond_p
 
-from jmp_scale._jaxpr.inline import is_plain_jit
+from jmp_scale._jaxpr.inline import inline, jit_body
 from jmp_scale._jaxpr.replay import Env
-from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, is_var, opened
+from jmp_scale._jaxpr.slices import Dataflow
+from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value, Var, is_var
 
 
-def _inline_jits(jaxpr: Jaxpr, names: dict[Var, Atom], eqns: list[Eqn], nested: bool) -> list[Atom]:
-    """Adds the equations of `jaxpr` to `eqns`, renamed by `names`, and returns its outputs.
-
-    optax puts jit around some work on whole trees, which would hide that the leaves are separate.
-    """
-    rename = lambda atoms: [names.get(v, v) if is_var(v) else v for v in atoms]
-    for eqn in jaxpr.eqns:
-        inputs = rename(eqn.invars)
-        if len(eqn.outvars) > 1 and is_plain_jit(eqn):
-            body = opened(eqn.params["jaxpr"])
-            outputs = _inline_jits(body, dict(zip(body.invars, inputs, strict=True)), eqns, True)
-        elif nested or inputs != eqn.invars:
-            # One body may be inlined several times, so each copy needs variables of its own.
-            outvars = list(map(copy.copy, eqn.outvars)) if nested else eqn.outvars
-            eqns.append(eqn.replace(invars=inputs, outvars=outvars))
-            outputs = list(outvars)
-        else:
-            eqns.append(eqn)
-            continue
-        names.update(zip(eqn.outvars, outputs, strict=True))
-    return rename(jaxpr.outvars)
+def _body_over_leaves(eqn: Eqn) -> Jaxpr | None:
+    """optax puts jit around some work on whole trees, which hides that the leaves are separate."""
+    return jit_body(eqn) if len(eqn.outvars) > 1 else None
 
 
 class Traced:
@@ -51,22 +33,14 @@ class Traced:
         self._closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
         jaxpr, (leaves, tree) = self._closed.jaxpr, jax.tree.flatten(args)
         self.inputs, self.has_effects = Env.of(self._closed, leaves), bool(jaxpr.effects)
-        self.eqns: list[Eqn] = []
-        outputs = _inline_jits(jaxpr, {}, self.eqns, False)
+        self.eqns, renamed = inline(jaxpr.eqns, _body_over_leaves)
         self.args = jax.tree.unflatten(tree, jaxpr.invars)
-        self.outputs = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-        self._source = {v: i for i, eqn in enumerate(self.eqns) for v in eqn.outvars}
+        self.outputs = jax.tree.unflatten(jax.tree.structure(shapes), renamed(jaxpr.outvars))
+        self._flow = Dataflow(self.eqns)
 
     def ancestors(self, targets: Sequence[Atom], known: Collection[Var] = ()) -> list[Eqn]:
         """The equations that compute `targets` from the inputs and `known`, in order."""
-        found, pending = set(), list(targets)
-        while pending:
-            v = pending.pop()
-            i = self._source.get(v) if is_var(v) and v not in known else None
-            if i is not None and i not in found:
-                found.add(i)
-                pending.extend(self.eqns[i].invars)
-        return [self.eqns[i] for i in sorted(found)]
+        return self._flow.before(targets, known)
 
     def replay(
         self, eqns: Sequence[Eqn], targets: Sequence[Atom], known: Mapping[Var, Value]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jmp_scale as jms
-from jmp_scale._autocast.fusion import attention, choose
+from jmp_scale._fusion import attention, loss, skipping
 from tests.helpers import error, normal
 
 TOLERANCES = {"mixed_float16": 3e-3, "mixed_bfloat16": 0.025, "mixed_float8": 0.2}
@@ -14,10 +14,10 @@ TOLERANCES = {"mixed_float16": 3e-3, "mixed_bfloat16": 0.025, "mixed_float8": 0.
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Fuses from 16 tokens on, in blocks of 8."""
-    sizes = {"LEAST_SIDE": 16, "LEAST_AREA": 256, "MOST_ROWS": 8, "KEY_STEP": 8, "MOST_GROUPS": 2}
-    for name, value in sizes.items():
-        monkeypatch.setattr(attention, f"_{name}", value)
-    monkeypatch.setattr(choose, "_LEAST_LOGITS", 256)
+    monkeypatch.setattr(attention, "is_large", lambda *lengths: min(lengths) >= 16)
+    for name, value in {"_MOST_ROWS": 8, "_KEY_STEP": 8, "_MOST_GROUPS": 2}.items():
+        monkeypatch.setattr(skipping, name, value)
+    monkeypatch.setattr(loss, "_LEAST_LOGITS", 256)
 
 
 def notes(fun, *args, policy="mixed_float16", **options):

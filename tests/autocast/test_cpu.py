@@ -10,8 +10,8 @@ from hypothesis import given, settings, strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._autocast.backends import cpu
 from jmp_scale._cli.model import Transformer
+from jmp_scale._matmul.backends import cpu
 from tests.helpers import error, normal
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about XLA's CPU kernels")

@@ -15,7 +15,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._autocast.fusion import attention, kernels
+from jmp_scale._fusion import attention, kernels
 from tests.helpers import error, needs_compiler, normal
 
 T = 256

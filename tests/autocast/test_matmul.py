@@ -5,8 +5,8 @@ import pytest
 from jax import lax
 
 import jmp_scale as jms
-from jmp_scale._autocast.backends import cpu
 from jmp_scale._cli.model import Transformer
+from jmp_scale._matmul.backends import cpu
 from tests.helpers import error, lowered_matmuls, normal, operand_types
 
 TOLERANCE = {"float16": 3e-3, "bfloat16": 2e-2}

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._autocast.backends import block_scaled
+from jmp_scale._matmul.backends import block_scaled
 from jmp_scale._precision.formats import is_emulated, warn_if_emulated
 from jmp_scale._targets.compilers import compile_only_devices
 from jmp_scale._targets.devices import named

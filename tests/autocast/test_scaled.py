@@ -11,8 +11,8 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._autocast.backends import accelerator
 from jmp_scale._cli.model import Transformer
+from jmp_scale._matmul.backends import accelerator
 from tests.helpers import backend, error, lowered_matmuls, normal
 
 X, W = normal(32, 16), normal(16, 24) / 4

@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import jmp_scale as jms
-from jmp_scale._autocast.backends import accelerator, cpu, reference
 from jmp_scale._jaxpr import assumptions, primitives, walk
+from jmp_scale._matmul.backends import accelerator, cpu, reference
 from tests.autocast.test_programs import BLOCKS, W, X, attention
 from tests.helpers import assert_same_bits, backend, error, lowered_matmuls, normal
 

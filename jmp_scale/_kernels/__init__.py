@@ -1,0 +1,1 @@
+"""What runs a fused region: cuDNN, splash attention or the portable blocks."""

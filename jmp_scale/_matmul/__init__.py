@@ -1,0 +1,1 @@
+"""The primitive that replaces a matmul, the operations that it covers, and its backends."""
