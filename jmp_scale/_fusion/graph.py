@@ -22,7 +22,7 @@ def _with_fixed_maximum(body: Jaxpr) -> Jaxpr:
         maximum = [core.Var(eqn.outvars[0].aval)]
         eqns.append(eqn.replace(outvars=maximum))
         eqns.append(
-            eqn.replace(primitive=core.primitives.stop_gradient_p, invars=maximum, params={})
+            eqn.replace(primitive=core.primitives.stop_gradient_p, invars=[*maximum], params={})
         )
     return body.replace(eqns=eqns)
 

@@ -1,7 +1,7 @@
 """What the search for attention and losses in one body is given, and what it finds."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from jmp_scale._fusion import axes, region
@@ -48,8 +48,8 @@ class Options(NamedTuple):
     recompute: str
 
 
-class Runner(Protocol):
-    """What runs in place of an equation. It is hashable."""
+class Runner(Hashable, Protocol):
+    """What runs in place of an equation."""
 
     def run(self, args: Sequence[Value], recompute: bool) -> list[Value]: ...
 

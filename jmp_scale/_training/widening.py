@@ -52,7 +52,7 @@ def widen_per_layer(loss_fn: Callable[..., T]) -> Callable[..., T]:
 
         staged = stage(loss_fn, (wide, *args), {})
         jaxpr, env = opened(staged.jaxpr), Env.of(staged.jaxpr, staged.inputs)
-        eqns, renamed = inline(jaxpr.eqns, lambda eqn: False)
+        eqns, renamed = inline(jaxpr.eqns)
         env.run(eqns, apply)
         return staged.finish(env.read(renamed(jaxpr.outvars)))
 

@@ -15,7 +15,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._fusion import attention, kernels
+from jmp_scale._fusion import kernels, routes
 from tests.helpers import error, needs_compiler, normal
 
 T = 256
@@ -26,7 +26,7 @@ dpa = jax.nn.dot_product_attention
 
 @pytest.fixture(autouse=True)
 def short_sequences_are_large(monkeypatch):
-    monkeypatch.setattr(attention, "is_large", lambda *lengths: min(lengths) >= 128)
+    monkeypatch.setattr(routes, "is_large", lambda *lengths: min(lengths) >= 128)
 
 
 @pytest.fixture
