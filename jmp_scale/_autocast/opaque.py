@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scale._common.trees import PyTree, widen
-from jmp_scale._jaxpr.walk import Value
+from jmp_scale._common.trees import widen
+from jmp_scale._kernels.interception import intercepting_cudnn
 from jmp_scale._precision.recipes import Recipe
 
 P = ParamSpec("P")
@@ -22,9 +21,6 @@ _REFUSALS = ("Q must be fp16/bf16", "Unsupported dtype for inputs")
 
 # The dtype that kernels get. Unlike a context variable, it is part of `jax.jit`'s cache key.
 _dtype = jax.make_user_context(None)
-_attention = jax.nn.dot_product_attention
-_lock = threading.Lock()
-_replaced: list[Callable[..., PyTree]] = []  # One for each trace that has patched attention.
 
 
 def kernels_in(recipe: Recipe | None) -> contextlib.AbstractContextManager[None]:
@@ -78,25 +74,6 @@ def narrow_inputs(kernel: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-@functools.wraps(_attention)
-def _patched_attention(*args: Value, **kwargs: Value) -> PyTree:
-    is_cudnn = kwargs.get("implementation") == "cudnn"
-    return (narrow_inputs(_attention) if is_cudnn else _attention)(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _patching_attention() -> Iterator[None]:
-    """The patch is global, but in a thread that is in no `autocast` it changes nothing."""
-    with _lock:
-        _replaced.append(jax.nn.dot_product_attention)
-        jax.nn.dot_product_attention = _patched_attention
-    try:
-        yield
-    finally:
-        with _lock:
-            jax.nn.dot_product_attention = _replaced.pop()
-
-
 def traced(trace: Callable[[], T], recipe: Recipe | None) -> T:
     """Calls `trace` with narrow inputs for its kernels.
 
@@ -104,9 +81,9 @@ def traced(trace: Callable[[], T], recipe: Recipe | None) -> T:
     A function that fails in that way is traced again, with JAX's attention patched to cast.
     """
     with kernels_in(recipe):
-        for context in (contextlib.nullcontext, _patching_attention):
+        for context in (contextlib.nullcontext(), intercepting_cudnn(narrow_inputs)):
             try:
-                with context():
+                with context:
                     return trace()
             except (NotImplementedError, ValueError) as error:
                 if not str(error).startswith(_REFUSALS):

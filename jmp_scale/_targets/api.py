@@ -1,13 +1,16 @@
 """`estimate`: what a function would cost on an accelerator, from its compiler."""
 
+import contextlib
 import numbers
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import jax
 
+from jmp_scale._kernels.stand_in import standing_in
 from jmp_scale._targets import compilers
-from jmp_scale._targets.devices import Target, attached, named
+from jmp_scale._targets.devices import Gpu, Target, attached, named
 from jmp_scale._targets.lowering import lower, mesh_of_arguments
 from jmp_scale._targets.report import Estimate
 from jmp_scale._targets.summary import summarize
@@ -88,15 +91,8 @@ def estimate(
     count = int(devices or 1) if shape is None else shape.size
     with compilers.offline():
         description, chosen, options = _resolve_target(target, count)
-        try:
+        with contextlib.nullcontext() if target is None else _without_device(description):
             lowered = lower(fun, args, shape, chosen, donated)
-        except RuntimeError as error:
-            if target is None or "Unknown backend" not in str(error):
-                raise
-            raise ValueError(
-                f"fun needs a real device, so it cannot be compiled for target={target!r}. Take "
-                "out host callbacks such as jax.debug.print, and calls that name a backend."
-            ) from error
         try:
             compiled = lowered.compile(options)
         except jax.errors.JaxRuntimeError as error:
@@ -114,6 +110,37 @@ def estimate(
         temporary_bytes=memory.temp_size_in_bytes,
         analysis=analysis or {},
     )
+
+
+@contextlib.contextmanager
+def _without_device(target: Target) -> Iterator[None]:
+    """Stands in for what it can of an absent device, and explains what still needs one."""
+    kernels: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if isinstance(target, Gpu):
+        kernels = standing_in(target.capability)
+    try:
+        with kernels:
+            yield
+    except (RuntimeError, SystemError) as error:
+        if isinstance(target, Gpu) and _asked_for_cudnn(error):
+            raise ValueError(
+                "fun calls cuDNN's attention through a reference that estimate cannot replace, so "
+                f"it cannot be compiled for target={target.name!r}. Call it by its full name, "
+                "jax.nn.dot_product_attention, and look that up inside fun: not in an import, a "
+                "default argument or a functools.partial that is made beforehand."
+            ) from error
+        if "Unknown backend" in str(error):
+            raise ValueError(
+                f"fun needs a real device, so it cannot be compiled for target={target.name!r}. "
+                "Take out host callbacks such as jax.debug.print, and calls that name a backend."
+            ) from error
+        raise
+
+
+def _asked_for_cudnn(error: Exception) -> bool:
+    """Whether JAX failed to load the library. The error itself may say nothing of that."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "check_cudnn_version" for frame, _ in frames)
 
 
 def _is_integer(value: object) -> bool:

@@ -115,10 +115,11 @@ def compiler_options(target: Gpu | Tpu) -> Options:
         return {}
     # Triton's tiles are chosen by timing them. With no card, cuBLAS is closer to a real run.
     options: Options = {"xla_gpu_enable_triton_gemm": False}
+    # A call that only the driver could compile, such as attention's, keeps its buffers.
+    options["xla_gpu_mock_custom_calls"] = True
     if target.capability >= 10:
         # Handing a block-scaled matmul to cuDNN needs the driver, so it is left as a bare call.
         options["xla_disable_hlo_passes"] = "block-scaling-rewriter"
-        options["xla_gpu_mock_custom_calls"] = True
     return options
 
 

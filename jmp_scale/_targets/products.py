@@ -11,7 +11,7 @@ from jmp_scale._targets.hlo import Array, Instruction
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A compiled matmul or convolution. `kind` says which."""
+    """A compiled matmul, convolution or attention kernel. `kind` says which."""
 
     op: Instruction
     kind: str

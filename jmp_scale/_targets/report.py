@@ -34,10 +34,10 @@ class Kernel:
 
 @dataclasses.dataclass(frozen=True)
 class CompiledMatmul:
-    """A matmul or a convolution, as it was compiled.
+    """A matmul, a convolution or one pass of cuDNN's attention, as it was compiled.
 
     Attributes:
-      kind: `"matmul"` or `"convolution"`.
+      kind: `"matmul"`, `"convolution"` or `"attention"`.
       operation: JAX's name for it, with the scopes around it.
       source: Its `file:line` in your code, if it has one.
       requested: The dtypes of its operands in the program that JAX gave to the compiler, or None if
@@ -110,6 +110,8 @@ class Estimate(Report):
       uncompiled_matmuls: How many block-scaled matmuls there are that only NVIDIA's driver can
         compile. The totals count their operands, results and arithmetic, but not cuDNN's scratch
         memory or its reordering of their scales.
+      uncompiled_attention: How many calls to cuDNN's attention were replaced by a stand-in, as they
+        too need the driver. The totals count the same for them, and no scratch memory.
     """
 
     target: str
@@ -128,6 +130,7 @@ class Estimate(Report):
     unknown_loops: int | None = None
     basis: str = "compiled, not run"
     uncompiled_matmuls: int = 0
+    uncompiled_attention: int = 0
 
     @property
     def widened(self) -> tuple[CompiledMatmul, ...]:
@@ -161,6 +164,11 @@ class Estimate(Report):
             lines.append(
                 f"Block-scaled matmuls: {self.uncompiled_matmuls}, which need NVIDIA's driver to "
                 "compile, counted by their operands, results and arithmetic alone"
+            )
+        if self.uncompiled_attention:
+            lines.append(
+                f"Calls to cuDNN's attention: {self.uncompiled_attention}, counted without their "
+                "scratch memory"
             )
         return "\n".join(lines)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from jmp_scale._jaxpr.primitives import BLOCK_SCALED_DOT
+from jmp_scale._kernels.stand_in_calls import TARGET as STAND_IN
 from jmp_scale._targets.devices import Target
 from jmp_scale._targets.gpu import GpuReader
 from jmp_scale._targets.hlo import Instruction, Module, bits
@@ -55,6 +56,9 @@ def summarize(
         unknown_loops=schedule.unknown_loops,
         uncompiled_matmuls=sum(
             launch.op.call_target == BLOCK_SCALED_DOT for launch in schedule.launches
+        ),
+        uncompiled_attention=sum(
+            launch.op.call_target.startswith(STAND_IN) for launch in schedule.launches
         ),
     )
 
