@@ -33,7 +33,7 @@ def choose(search: Search, candidate: Candidate) -> Choice:
     first, last = scores[0].eqn, consumers[0]
     sides = [longest_axis(first, side) for side in range(2)]
     if not routes.is_large(*(axis.length for axis in sides)):
-        raise UnfusableError("it is small")
+        raise UnfusableError(routes.SMALL)
     if len(consumers) > 1:
         raise UnfusableError("its weights are read twice")
     if last not in search.dots:

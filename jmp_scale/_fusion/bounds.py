@@ -115,7 +115,7 @@ def of_constant(array: np.ndarray, tiling: Tiling, spans: Spans) -> Bounds:
                 index[axis.index] = slice(offset + int(first), offset + int(last) + 1)
         return float(array[tuple(index)].min()), float(array[tuple(index)].max())
 
-    return Bounds.of(*np.vectorize(extremes)(*spans[0], *spans[1]))
+    return Bounds.of(*np.vectorize(extremes, [float, float])(*spans[0], *spans[1]))
 
 
 def _of_node(

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jmp_scale._fusion import skipping
 from jmp_scale._fusion.axes import UnfusableError
-from jmp_scale._fusion.devices import with_devices
 from jmp_scale._fusion.program import Input, Program
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels import primitive
@@ -24,11 +24,13 @@ class Fusion:
     Attributes:
       schedule: The region, and its blocks.
       inputs: The tiling of each operand, with any window that must first be sliced from it.
+      dtypes: The dtype of each result, which the schedule may give in a narrower one.
       summed: The operand whose sum over the keys is one more input of the schedule.
     """
 
     schedule: Schedule
     inputs: tuple[Tiling, ...]
+    dtypes: tuple[np.dtype, ...]
     summed: int | None = None
 
     def run(self, args: Sequence[Value], recompute: bool) -> list[Value]:
@@ -40,8 +42,7 @@ class Fusion:
         if self.summed is not None and (key := self.inputs[self.summed].key):
             inputs.append(inputs[self.summed].astype(jnp.float32).sum(key.index, keepdims=True))
         results = primitive.run(self.schedule, inputs, recompute)
-        is_partitioned = any(kernel.platform == "cuda" for kernel in self.schedule.kernels)
-        return list(map(with_devices, results)) if is_partitioned else results
+        return [x.astype(dtype) for x, dtype in zip(results, self.dtypes, strict=True)]
 
 
 def _rounded(program: Program, position: int) -> tuple[Spec, int] | None:
@@ -69,12 +70,19 @@ def fusion_of(
     summed = blocking.summed_input
     whole = lambda axis: axis and dataclasses.replace(axis, window=None)
     extra = () if summed is None else (Tiling(),)
+    block = blocking.block
+    sums: tuple[Tiling, ...] = ()
+    if block and kernels:
+        block = dataclasses.replace(block, gives_sums=True)
+        sums = (Tiling(program.nodes[block.softmax.logits].tiling.row),) * 2
+    results = [program.nodes[i] for i in program.outputs]
     schedule = Schedule(
-        block=blocking.block or program,
+        block=block or program,
         groups=blocking.groups,
         inputs=(*(Tiling(*map(whole, tiling)) for tiling in given), *extra),
-        outputs=tuple(program.nodes[i].tiling for i in program.outputs),
+        outputs=(*(node.tiling for node in results), *sums),
         rounded=tuple(_rounded(program, i) for i in range(len(given) + len(extra))),
         kernels=kernels,
+        sums=len(sums),
     )
-    return Fusion(schedule, given, summed)
+    return Fusion(schedule, given, tuple(node.aval.dtype for node in results), summed)

@@ -1,37 +1,69 @@
-"""The platforms' own attention kernels, and the choice of one for a region."""
+"""The platforms' own attention kernels as they run a region, and what each of them takes."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
+import jax.extend
 from jax.interpreters import mlir
 
 from jmp_scale._fusion.axes import UnfusableError
-from jmp_scale._fusion.bounds import InputBounds
-from jmp_scale._fusion.program import Program
-from jmp_scale._fusion.search import Options
-from jmp_scale._fusion.standard import StandardAttention, recognize
+from jmp_scale._fusion.standard import StandardAttention
+from jmp_scale._fusion.terms import Term
 from jmp_scale._jaxpr.walk import Value
-from jmp_scale._kernels.primitive import Kernel
+from jmp_scale._kernels import cudnn, partition, splash, stand_in
+from jmp_scale._kernels.flash import Core, Kept, Operands
+from jmp_scale._kernels.masks import Mask
+from jmp_scale._kernels.primitive import Attend, Compute
 
-_SPLASH_BLOCKS = (512, 256, 128)
-_SPLASH_WIDTHS = (64, 128, 256)
-_MOST_PARTIAL_SUMS = 4
-_CUDNN_WIDTHS = range(8, 129, 8)  # What every card from Ampere on takes.
+_MOST_DENSE_ROWS = 2048  # A mask or a bias with more takes more memory than the blocks would.
+_SMALL_MASK = 2**25
+_LARGEST_INDEX = 2**31
+
+
+def _attend(
+    standard: StandardAttention,
+    core: Callable[[bool], Core],
+    inputs: Sequence[Value],
+    kept: Sequence[Value],
+) -> list[Value]:
+    """Runs a region on the `core`, which is told whether the bias needs its gradient."""
+    x, mask = standard.arguments(inputs)
+    if not kept:
+        return standard.for_region(standard.flash(core(False)).forward(x, mask))
+    learns_bias = False
+
+    def forward(*args: Value) -> tuple[jax.Array, Value]:
+        nonlocal learns_bias
+        learns_bias = args[0].bias is not None and args[0].bias.perturbed
+        values = jax.custom_derivatives.custom_vjp_primal_tree_values(args)
+        return values[-1].result, values
+
+    def backward(saved: tuple[Operands, Mask, Kept], cotangent: jax.Array) -> Value:
+        if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+            return None, None, None
+        return standard.flash(core(learns_bias)).backward(*saved, cotangent), None, None
+
+    result = jax.custom_vjp(lambda x, mask, given: given.result)
+    result.defvjp(forward, backward, symbolic_zeros=True)
+    given = standard.for_kernel(kept)
+    return standard.for_region(given._replace(result=result(x, mask, given)))
 
 
 def _in_checked_shard_map() -> bool:
     """Whether this is in a `shard_map` with `check_vma`, even one whose operands do not vary."""
-    if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
         return False
     (index,) = jax.make_jaxpr(lambda: jax.lax.axis_index(axes[0]))().out_avals
     return bool(index.manual_axis_type.varying)
 
 
 @dataclasses.dataclass(frozen=True)
-class Splash:
+class SplashKernel:
     """JAX's Pallas kernel for TPUs."""
 
     standard: StandardAttention
@@ -39,57 +71,28 @@ class Splash:
 
     def __post_init__(self) -> None:
         standard = self.standard
-        has_sizes = not any(n % _SPLASH_BLOCKS[-1] for n in standard.lengths)
-        if (
-            standard.dtype != "bfloat16"
-            or not has_sizes
-            or set(standard.widths) - set(_SPLASH_WIDTHS)
-        ):
-            raise UnfusableError("it has a dtype or a size that splash attention does not take")
+        if standard.dtype != "bfloat16":
+            raise UnfusableError(f"it is in {standard.dtype}")
+        if standard.logits.terms or standard.logits.band.has_empty_rows:
+            raise UnfusableError("it has a bias, or a mask that is not a fixed window")
+        if any(n % splash.BLOCKS[-1] for n in standard.shape[2:]):
+            raise UnfusableError(f"its lengths are not multiples of {splash.BLOCKS[-1]}")
+        if not set(standard.widths) <= set(splash.WIDTHS):
+            raise UnfusableError(f"its heads' width is not one of {splash.WIDTHS}")
 
-    def supports(self, context: mlir.LoweringRuleContext) -> bool:
+    def lower(self, context: mlir.LoweringRuleContext, fun: Compute, *args: Value) -> Value | None:
         """XLA cannot partition a Pallas kernel, so each device must have its own operands."""
-        devices = context.module_context.axis_context
-        if _in_checked_shard_map():
-            return False
-        if mesh := getattr(devices, "mesh", None):
-            return {*devices.manual_axes, *mesh.manual_axes} == set(mesh.axis_names)  # type: ignore[union-attr]
-        return getattr(devices, "num_devices", None) == 1
-
-    def __call__(self, inputs: Sequence[Value]) -> list[Value]:
-        # Pallas is slow to import, and only a TPU needs it.
-        from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
-        standard = self.standard
-        q, k, v = standard.operands(inputs)
-        rows, keys = (next(b for b in _SPLASH_BLOCKS if n % b == 0) for n in standard.lengths)
-        # One backward kernel does five matmuls where two do seven, but it writes a part of the
-        # queries' gradient for each block of keys.
-        is_short = standard.lengths[1] <= _MOST_PARTIAL_SUMS * keys
-        blocks = splash.BlockSizes(
-            block_q=rows,
-            block_kv=keys,
-            block_q_dkv=rows,
-            block_kv_dkv=keys,
-            block_q_dq=None if is_short else rows,
-            block_kv_dq=None if is_short else keys,
-            use_fused_bwd_kernel=is_short,
-        )
-        mask: splash.Mask = splash.FullMask(standard.lengths)
-        if standard.window != (None, None):
-            mask = splash.LocalMask(standard.lengths, standard.window, offset=0)
-        kernel = splash.make_splash_mha_single_device(
-            splash.MultiHeadMask([mask] * q.shape[1]),
-            block_sizes=blocks,
-            attn_logits_soft_cap=standard.cap,
-        )
-        scaled = (q.astype(jnp.float32) * standard.scale).astype(q.dtype)  # It takes no scale.
-        return [standard.restored(jax.vmap(kernel)(scaled, k, v))]
+        if _in_checked_shard_map() or not partition.is_local(context):
+            return None
+        core = splash.Splash(self.standard.logits.scale, self.standard.logits.cap)
+        attend = functools.partial(_attend, self.standard, lambda _: core)
+        with splash.default_settings():
+            return mlir.lower_fun(functools.partial(fun, attend))(context, *args)
 
 
 @dataclasses.dataclass(frozen=True)
-class Cudnn:
-    """cuDNN's fused attention."""
+class CudnnKernel:
+    """cuDNN's attention, for NVIDIA GPUs."""
 
     standard: StandardAttention
     platform: ClassVar[str] = "cuda"
@@ -98,57 +101,50 @@ class Cudnn:
         standard = self.standard
         if standard.dtype not in ("bfloat16", "float16"):
             raise UnfusableError(f"it is in {standard.dtype}")
-        if standard.cap:
+        if standard.logits.cap:
             raise UnfusableError("its scores are soft-capped")
-        if len(set(standard.widths)) > 1 or standard.widths[0] not in _CUDNN_WIDTHS:
-            raise UnfusableError("its heads need one width, a multiple of 8 up to 128")
-        if standard.window != (None, None) and (
-            standard.window[1] != 0 or len(set(standard.lengths)) > 1
-        ):
-            raise UnfusableError("its mask is not that of causal self-attention")
+        if max(standard.widths) > cudnn.WIDEST_HEAD:
+            raise UnfusableError(f"its heads are wider than {cudnn.WIDEST_HEAD}")
+        if self._has_large_mask():
+            raise UnfusableError("its mask or bias would take too much memory")
+        if jax.default_backend() == "gpu":
+            self._check_card()
 
-    def supports(self, context: mlir.LoweringRuleContext) -> bool:
-        return not _in_checked_shard_map()  # JAX partitions it along the batch and the heads.
+    def _has_large_mask(self) -> bool:
+        standard, logits = self.standard, self.standard.logits
+        is_dense = bool(logits.dense or logits.biases) or isinstance(logits.fill, Term)
+        if not is_dense and cudnn.flags(*logits.band, bool(logits.lengths), False) == logits.band[1]:
+            return False
+        batch, heads, queries, keys = standard.shape
+        extent = lambda i: standard.shape[i] if any(x.varies[i] for x in logits.terms) else 1
+        each = extent(1) * queries * keys
+        given = max(node.aval.size for node in standard.program.inputs)
+        most = max(math.prod((batch, heads, _MOST_DENSE_ROWS, keys)), 2 * given, _SMALL_MASK)
+        return each >= _LARGEST_INDEX or extent(0) * each > most
 
-    def __call__(self, inputs: Sequence[Value]) -> list[Value]:
-        left, right = self.standard.window
-        q, k, v = (x.swapaxes(1, 2) for x in self.standard.operands(inputs))
-        # Under vmap, older JAX needs all three to be mapped. This zero is, if any of them is.
-        zero = jnp.where(sum(x[0, 0, 0, 0] for x in (q, k, v)) > 0, 0, 0).astype(q.dtype)
-        result = jax.nn.dot_product_attention(
-            q + zero,
-            k + zero,
-            v + zero,
-            scale=self.standard.scale,
-            is_causal=right == 0,
-            local_window_size=None if left is None else (left, 0),
-            implementation="cudnn",
-        )
-        return [self.standard.restored(result.swapaxes(1, 2))]
+    def _check_card(self) -> None:
+        """Asks JAX and the attached card, so that the plan can say why they refuse."""
+        types = [node.aval for node in self.standard.program.inputs]
+        try:
+            cudnn.check_card()
+            jax.make_jaxpr(lambda *inputs: self._attend()(inputs, ()))(*types)
+        except cudnn.REFUSALS as error:
+            raise UnfusableError(str(error).partition("\n")[0]) from error
 
+    def _attend(self) -> Attend:
+        core = functools.partial(cudnn.Cudnn, stand_in.cudnn_attention(), self.standard.logits.scale)
+        return functools.partial(_attend, self.standard, core)
 
-def _check_types(program: Program) -> None:
-    """Raises if the result's type needs a sharding, which neither kernel gives."""
-    types = [node.aval for node in program.inputs]
-    if any(aval.sharding.mesh.explicit_axes for aval in types):
-        raise UnfusableError("its mesh has explicit axes")
-    if any(aval.manual_axis_type.varying for aval in types):
-        raise UnfusableError("its shard_map needs check_vma=False")
-
-
-def available(
-    program: Program, inputs: Mapping[int, InputBounds], settings: Options
-) -> tuple[tuple[Kernel, ...], str]:
-    """The kernels that can run a region of attention, and a remark on them for the plan."""
-    if settings.fuse == "portable":
-        return (), ""
-    try:
-        if settings.recompute == "off":
-            raise UnfusableError("recompute='off' keeps the weights")
-        _check_types(program)
-        standard = recognize(program, inputs)
-        if settings.fuse == "cudnn":
-            return (Cudnn(standard),), ", or cuDNN on an NVIDIA GPU"
-        return (Splash(standard),), ", or splash attention on a TPU"
-    except UnfusableError as error:
-        return (), f", not cuDNN: {error}" if settings.fuse == "cudnn" else ""
+    def lower(self, context: mlir.LoweringRuleContext, fun: Compute, *args: Value) -> Value | None:
+        """An exported program may run on any card, and JAX does not export cuDNN's calls."""
+        module = context.module_context
+        is_portable = module.lowering_parameters.for_export or len(module.platforms) > 1
+        if is_portable or _in_checked_shard_map():
+            return None
+        try:
+            cudnn.check_card()
+            context = partition.with_devices(context)
+            traced = jax.make_jaxpr(functools.partial(fun, self._attend()))(*context.avals_in)
+        except cudnn.REFUSALS:
+            return None
+        return mlir.lower_fun(jax.extend.core.jaxpr_as_fun(traced))(context, *args)

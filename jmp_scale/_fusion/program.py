@@ -103,11 +103,11 @@ class Program:
             if isinstance(node.op, Input):
                 values[i] = inputs[node.op.position]
             else:
-                values[i] = _run(node, tile, [values[j] for j in node.args])
+                values[i] = run_node(node, tile, [values[j] for j in node.args])
         return values
 
 
-def _run(node: Node, tile: Tile, args: list[Value]) -> Value:
+def run_node(node: Node, tile: Tile, args: list[Value]) -> Value:
     op, params, shape = node.op, dict(node.params), node.shape(tile)
     if isinstance(op, Scalar):
         return op.value(node.aval)

@@ -2,17 +2,54 @@
 
 from collections.abc import Mapping
 
-from jmp_scale._fusion import kernels, skipping
+from jmp_scale._fusion import skipping
+from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.bounds import InputBounds
 from jmp_scale._fusion.fused import Fusion, fusion_of
+from jmp_scale._fusion.kernels import CudnnKernel, SplashKernel
 from jmp_scale._fusion.program import Program
 from jmp_scale._fusion.search import Options
+from jmp_scale._fusion.standard import recognize
+from jmp_scale._kernels.primitive import Kernel
 
-_LEAST_SIDE, _LEAST_AREA = 256, 2**20
+SMALL = "it is small"
+_LEAST_FOR_KERNELS, _LEAST_FOR_BLOCKS = 16, 128
 
 
 def is_large(queries: int, keys: int) -> bool:
-    return min(queries, keys) >= _LEAST_SIDE and queries * keys >= _LEAST_AREA
+    """Whether a kernel pays. Under that, the scores are smaller than the queries."""
+    return min(queries, keys) >= _LEAST_FOR_KERNELS
+
+
+def _kernels(
+    program: Program, inputs: Mapping[int, InputBounds], options: Options
+) -> tuple[tuple[Kernel, ...], str]:
+    """The kernels that can run a region, and what the plan says of them."""
+    if options.fuse == "portable":
+        return (), ""
+    types = [node.aval for node in program.inputs]
+    try:
+        if options.recompute == "off":
+            raise UnfusableError("recompute='off' keeps the weights")
+        if any(aval.sharding.mesh.explicit_axes for aval in types):
+            raise UnfusableError("its mesh has explicit axes")
+        if any(aval.manual_axis_type.varying for aval in types):
+            raise UnfusableError("its shard_map needs check_vma=False")
+        standard = recognize(program, inputs)
+    except UnfusableError as error:
+        return (), f", no kernel: {error}"
+    found: list[Kernel] = []
+    remarks = []
+    for name, place, kind in (
+        ("cuDNN", "an NVIDIA GPU", CudnnKernel),
+        ("splash attention", "a TPU", SplashKernel),
+    ):
+        try:
+            found.append(kind(standard))
+            remarks.append(f", or {name} on {place}")
+        except UnfusableError as error:
+            remarks.append(f", not {name}: {error}")
+    return tuple(found), "".join(remarks)
 
 
 def choose(
@@ -20,9 +57,13 @@ def choose(
 ) -> tuple[Fusion, str]:
     """What to run, and what the plan says of it."""
     queries, keys = (max(a.length for n in program.nodes if (a := n.tiling[i])) for i in (0, 1))
+    kernels, remark = _kernels(program, inputs, options)
+    if not kernels and min(queries, keys) < _LEAST_FOR_BLOCKS:
+        raise UnfusableError(SMALL + remark)
     blocking = skipping.in_blocks(program, queries, keys, inputs)
     count = sum(group.trips for group in blocking.groups)
     share = sum(g.rows * g.trips * len(g.keys) for g in blocking.groups) / (queries * keys)
-    note = f"attention in {count} blocks" + f", {1 - share:.0%} skipped" * (share < 1)
-    available, remark = kernels.available(program, inputs, options)
-    return fusion_of(program, blocking, available), note + remark
+    note = "attention in one block" if count == 1 else f"attention in {count} blocks"
+    if share < 1:
+        note += f", {1 - share:.0%} skipped"
+    return fusion_of(program, blocking, kernels), note + remark

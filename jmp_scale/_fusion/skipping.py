@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jmp_scale._fusion.bounds import Bounds, InputBounds, Spans, bounds
+from jmp_scale._fusion.bounds import ANY, Bounds, InputBounds, Spans, bounds
 from jmp_scale._fusion.program import Input, Program
 from jmp_scale._jaxpr import primitives as p
 from jmp_scale._jaxpr.walk import Value
@@ -23,7 +23,7 @@ from jmp_scale._matmul.spec import Spec
 _MOST_ROWS = 512  # A fixed number, so that memory grows linearly with the length.
 _MOST_GROUPS = 8  # More would skip a little more, but each is compiled separately.
 _KEY_STEP = 128  # Keys are skipped in such steps, which keeps the matmuls aligned.
-SCORE_BOUNDS = Bounds.of(-1e6, 1e6)  # Assumed, so that adding -1e9 is known to mask a score.
+SCORE_BOUNDS = Bounds.of(-1e29, 1e29)  # Assumed, so that -1e30 is known to mask a score.
 UNDERFLOW = 200  # A weight whose logit is this far under another's is exactly zero.
 _WEAKEST_FILL = -1e4  # A constant logit above this is not taken for a mask.
 
@@ -75,6 +75,14 @@ def scores(program: Program) -> list[int]:
     return [i for i, node in enumerate(program.nodes) if is_dot(node) and all(node.tiling)]
 
 
+def result_dtype(program: Program) -> np.dtype:
+    """The narrowest dtype that holds the result of a region's last matmul, and its gradient."""
+    dot = program.nodes[program.outputs[0]]
+    if not isinstance(dot.op, Spec) or dot.op.recipe.scaled:
+        return dot.aval.dtype
+    return min(dot.aval.dtype, jnp.dtype(dot.op.recipe.forward.result), key=lambda x: x.itemsize)
+
+
 @dataclasses.dataclass(frozen=True)
 class AttentionBlock:
     """A program with our softmax in place of its own.
@@ -84,11 +92,14 @@ class AttentionBlock:
       softmax: Its parts.
       fill: The logit of every skipped key, if those can get any weight. They do when padding masks
         a whole row, which then averages all of the values. The last input is then the values' sum.
+      gives_sums: Whether it gives what a kernel does: a narrow result, and two terms that add up to
+        each row's log-sum-exp.
     """
 
     program: Program
     softmax: Softmax
     fill: float | None = None
+    gives_sums: bool = False
 
     @property
     def is_rounded_next(self) -> bool:
@@ -97,6 +108,10 @@ class AttentionBlock:
         return all(self.program.nodes[i].name in p.MOVES for i in tail)
 
     def __call__(self, tile: Tile, inputs: Sequence[Value]) -> list[Value]:
+        result, *sums = self._attend(tile, inputs)
+        return [result.astype(result_dtype(self.program)), *sums] if self.gives_sums else [result]
+
+    def _attend(self, tile: Tile, inputs: Sequence[Value]) -> list[Value]:
         program, softmax, (output,) = self.program, self.softmax, self.program.outputs
         key, dot = program.nodes[softmax.values].tiling.key, program.nodes[output]
         logits = program.nodes[softmax.logits]
@@ -110,7 +125,7 @@ class AttentionBlock:
         found[softmax.result] = weights if is_direct else weights.wide.astype(logits.aval.dtype)
         found = program.run(tile, inputs, [output], found)
         if self.fill is None or not (skipped := key.length - tile.keys.length):
-            return [found[output]]
+            return [found[output], shift, rest]
         # The skipped keys take a share of the weight, which goes to the mean of their values.
         share = {softmax.result: jax.nn.sigmoid((self.fill - shift) + (math.log(skipped) - rest))}
         weight = program.run(Tile(tile.rows, Span(0, 1)), inputs, [softmax.weights], share)
@@ -123,7 +138,9 @@ class AttentionBlock:
             return lax.dot_general(a, b, dot.dimension_numbers, lax.Precision.HIGHEST)
 
         result = found[output] * (1 - weighted(jnp.ones_like(mean))) + weighted(mean)
-        return [result.astype(dot.aval.dtype)]
+        top = jnp.maximum(shift, self.fill)
+        total = jnp.logaddexp((shift - top) + rest, (self.fill - top) + math.log(skipped))
+        return [result.astype(dot.aval.dtype), top, total]
 
 
 class Blocking(NamedTuple):
@@ -158,7 +175,7 @@ def in_blocks(
     program: Program, queries: int, keys: int, inputs: Mapping[int, InputBounds]
 ) -> Blocking:
     """Cuts the queries into blocks, and gives each only the keys that are not surely masked."""
-    rows = min(_MOST_ROWS, max(queries // 256, 1) * 64)
+    rows = min(_MOST_ROWS, max(queries // 256 * 64, 128), queries)
     all_keys = in_groups(queries, rows, lambda _: range(keys), _MOST_GROUPS)
     if (softmax := find_softmax(program)) is None:
         return Blocking(all_keys)
@@ -167,8 +184,8 @@ def in_blocks(
     if np.any(bounds(program, softmax.weights, grid, {softmax.result: Bounds.of(0, 0)}, inputs)):
         return Blocking(all_keys, block)  # Something gives weight to keys that the softmax did not.
 
-    def logits(spans: Spans) -> Bounds:
-        assumed = dict.fromkeys(scores(program), SCORE_BOUNDS)
+    def logits(spans: Spans, given: Bounds = SCORE_BOUNDS) -> Bounds:
+        assumed = dict.fromkeys(scores(program), given)
         return bounds(program, softmax.logits, spans, assumed, inputs)
 
     def skipping(is_masked: np.ndarray) -> tuple[Group, ...]:
@@ -180,11 +197,16 @@ def in_blocks(
     if (is_masked := high < floor - UNDERFLOW).any():
         return Blocking(skipping(is_masked), block)
     # Otherwise padding may mask a whole row. Keys can be skipped if they all have one known logit.
+    # A constant that is added does not give that, as the scores' gradient goes through it.
+    if high.min() > -np.inf:
+        low, high = logits(grid, ANY)
     fill = float(high.min())
     groups = skipping((low == fill) & (high == fill))
     if fill == -np.inf:  # A row with nothing else is NaN in any case.
         return Blocking(groups, block)
-    if fill > _WEAKEST_FILL or groups == all_keys or not block.is_rounded_next:
+    (contracted, _), _ = program.nodes[program.outputs[0]].dimension_numbers
+    is_plain = block.is_rounded_next and len(contracted) == 1
+    if fill > _WEAKEST_FILL or groups == all_keys or not is_plain:
         return Blocking(all_keys, block)
     return Blocking(groups, AttentionBlock(program, softmax, fill))
 

@@ -1,7 +1,7 @@
 """The primitive that runs a fused region, its tangent, or its backward pass.
 
-All three work block by block, from the region's rounded inputs alone. Being a primitive, it can
-take a platform's own kernel when it is lowered, and still be differentiated to any order.
+All three work block by block, from the region's rounded inputs. Being a primitive, it can take a
+platform's own kernel when it is lowered, and still be differentiated to any order.
 """
 
 import dataclasses
@@ -30,6 +30,11 @@ from jmp_scale._matmul.spec import Spec
 fused_p = core.Primitive("mixed_blocks")
 fused_p.multiple_results = True
 
+# Gives a region's results from its inputs, and from those results if they were kept. Only the
+# derivative then costs anything.
+Attend = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
+Compute = Callable[..., list[Value]]  # Takes an `Attend`, and then the primitive's operands.
+
 
 class Kernel(Protocol):
     """A platform's own code for a whole region. It is hashable, and has a backward pass."""
@@ -37,9 +42,8 @@ class Kernel(Protocol):
     @property
     def platform(self) -> str: ...
 
-    def supports(self, context: mlir.LoweringRuleContext) -> bool: ...
-
-    def __call__(self, inputs: Sequence[Value]) -> list[Value]: ...
+    def lower(self, context: mlir.LoweringRuleContext, fun: Compute, *args: Value) -> Value | None:
+        """Lowers `fun` with the kernel, or gives None if that cannot run there."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,10 @@ class Schedule:
       rounded: For each input that can be rounded once for all blocks, the matmul that reads it
         and which operand it is.
       kernels: What some platforms run instead.
+      sums: How many of the last results only a kernel's backward pass reads.
+      kept: How many of the last inputs are the forward pass's own results. The blocks do not read
+        them: a logit that is computed again may be rounded differently, and could then exceed the
+        row's maximum by any amount.
     """
 
     block: Callable[[Tile, Sequence[Value]], list[Value]]
@@ -62,6 +70,16 @@ class Schedule:
     outputs: tuple[Tiling, ...]
     rounded: tuple[tuple[Spec, int] | None, ...]
     kernels: tuple[Kernel, ...] = ()
+    sums: int = 0
+    kept: int = 0
+
+    def with_results_kept(self) -> "Schedule":
+        return dataclasses.replace(
+            self,
+            inputs=self.inputs + self.outputs,
+            rounded=self.rounded + (None,) * len(self.outputs),
+            kept=len(self.outputs),
+        )
 
 
 class Mode(enum.Enum):
@@ -164,14 +182,15 @@ def _in_result_dtype(grad: Value, consumer: tuple[Spec, int] | None) -> Value:
     return grad.astype(spec.recipe.product(spec.roles[side]).result)
 
 
-def _compute(*args: Value, call: _Call, kernel: Kernel | None = None) -> list[Value]:
+def _compute(*args: Value, call: _Call, kernel: Attend | None = None) -> list[Value]:
+    count = len(call.schedule.inputs) - call.schedule.kept
     if kernel:
-        return _in_tangent_dtypes(
-            call, args, _on_block(call, lambda xs: kernel([*map(wide, xs)]), list(args))
-        )
+        whole = lambda xs: kernel([*map(wide, xs[:count])], xs[count:])
+        return _in_tangent_dtypes(call, args, _on_block(call, whole, list(args)))
     if call.mode is Mode.BACKWARD:  # Or XLA would keep the forward pass's blocks, to use them here.
         args = *map(lax.optimization_barrier, args[: call.saved]), *args[call.saved :]
-    block = lambda tile, parts: _on_block(call, functools.partial(call.schedule.block, tile), parts)
+    on_tile = lambda tile: lambda xs: call.schedule.block(tile, xs[:count])
+    block = lambda tile, parts: _on_block(call, on_tile(tile), parts)
     results = over_blocks(
         block, call.schedule.groups, list(args), *call.tilings(), any(call.scaled)
     )
@@ -206,14 +225,23 @@ def _lower(
     platform: str | None, context: mlir.LoweringRuleContext, *args: Value, call: _Call
 ) -> Value:
     kernels = () if call.mode is Mode.TANGENT else call.schedule.kernels
-    kernel = next((k for k in kernels if k.platform == platform and k.supports(context)), None)
-    return mlir.lower_fun(functools.partial(_compute, call=call, kernel=kernel))(context, *args)
+    fun = lambda attend, *operands: _compute(*operands, call=call, kernel=attend)
+    for kernel in (each for each in kernels if each.platform == platform):
+        if (results := kernel.lower(context, fun, *args)) is not None:
+            return results
+    return mlir.lower_fun(functools.partial(_compute, call=call))(context, *args)
 
 
 for _platform in (None, "cuda", "tpu"):
     mlir.register_lowering(fused_p, functools.partial(_lower, _platform), platform=_platform)
 
-fused_p.def_impl(jax.jit(_compute, static_argnames="call"))
+_bind = jax.jit(lambda *args, call: fused_p.bind(*args, call=call), static_argnames="call")
+
+
+@fused_p.def_impl
+def _impl(*args: Value, call: _Call) -> Sequence[Value]:
+    with jax.disable_jit(False):
+        return _bind(*args, call=call)
 
 
 def _jvp(primals: Sequence[Value], tangents: Sequence[Value], *, call: _Call) -> Value:
@@ -224,6 +252,8 @@ def _jvp(primals: Sequence[Value], tangents: Sequence[Value], *, call: _Call) ->
 
 def _transpose(cotangents: Sequence[Value], *args: Value, call: _Call) -> list[Value | None]:
     saved, tangents = args[: call.saved], args[call.saved :]
+    if all(isinstance(x, ad.Zero) for x in cotangents):
+        return [None] * len(args)
     types = [t.aval if ad.is_undefined_primal(t) else jax.typeof(t) for t in tangents]
     found = fused_p.bind(
         *saved,
@@ -260,10 +290,10 @@ batching.fancy_primitive_batchers[fused_p] = _batch
 
 def run(schedule: Schedule, inputs: Sequence[Value], recompute: bool) -> list[Value]:
     """The region's results. With `recompute`, the backward pass gets only the inputs."""
+    count = len(schedule.outputs) - schedule.sums
     if not recompute:
-        return over_blocks(
-            schedule.block, schedule.groups, list(inputs), schedule.inputs, schedule.outputs
-        )
+        tilings = schedule.inputs, schedule.outputs
+        return over_blocks(schedule.block, schedule.groups, list(inputs), *tilings)[:count]
 
     def forward(args: Sequence[Value]) -> tuple[list[Value], list[Value], _Call]:
         operands = [
@@ -276,6 +306,11 @@ def run(schedule: Schedule, inputs: Sequence[Value], recompute: bool) -> list[Va
 
     def rule(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         results, saved, call = forward(args)
+        if schedule.kernels:
+            saved += map(lax.stop_gradient, results)
+            scaled = call.scaled + (False,) * len(results)
+            call = _Call(schedule.with_results_kept(), Mode.FORWARD, scaled)
+        results = results[:count]
         live = {
             i: t.astype(jnp.float32) if schedule.rounded[i] else t
             for i, t in nonzero(tangents).items()
@@ -286,6 +321,6 @@ def run(schedule: Schedule, inputs: Sequence[Value], recompute: bool) -> list[Va
         found = fused_p.bind(*saved, *live.values(), call=call) if inexact else []
         return results, with_zeros(results, dict(zip(inexact, found, strict=True)))
 
-    wrapped = jax.custom_jvp(lambda *args: forward(args)[0])
+    wrapped = jax.custom_jvp(lambda *args: forward(args)[0][:count])
     wrapped.defjvp(rule, symbolic_zeros=True)
     return wrapped(*inputs)

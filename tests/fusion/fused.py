@@ -14,7 +14,7 @@ TOLERANCES = {"mixed_float16": 3e-3, "mixed_bfloat16": 0.025, "mixed_float8": 0.
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Fuses from 16 tokens on, in blocks of 8."""
-    monkeypatch.setattr(routes, "is_large", lambda *lengths: min(lengths) >= 16)
+    monkeypatch.setattr(routes, "_LEAST_FOR_BLOCKS", 16)
     for name, value in {"_MOST_ROWS": 8, "_KEY_STEP": 8, "_MOST_GROUPS": 2}.items():
         monkeypatch.setattr(skipping, name, value)
     monkeypatch.setattr(loss, "_LEAST_LOGITS", 256)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.autocast.fused import assert_like_float32, notes, tiny_blocks  # noqa: F401
+from tests.fusion.fused import assert_like_float32, notes, tiny_blocks  # noqa: F401
 from tests.autocast.test_losses import SPELLINGS
 from tests.helpers import normal
 

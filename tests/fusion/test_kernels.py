@@ -3,9 +3,9 @@
 import functools
 import re
 import threading
+import types
 import warnings
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,18 +15,13 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._fusion import kernels, routes
+from jmp_scale._fusion import kernels
 from tests.helpers import error, needs_compiler, normal
 
 T = 256
 ROWS, KEYS = np.ogrid[:T, :T]
 CAUSAL = KEYS <= ROWS
 dpa = jax.nn.dot_product_attention
-
-
-@pytest.fixture(autouse=True)
-def short_sequences_are_large(monkeypatch):
-    monkeypatch.setattr(routes, "is_large", lambda *lengths: min(lengths) >= 128)
 
 
 @pytest.fixture
@@ -105,7 +100,7 @@ def test_splash_agrees_with_float32(fun, args, monkeypatch):
     made, make = [], splash_attention.make_splash_mha_single_device
     interpreted = lambda *a, **k: made.append(a) or make(*a, **k, interpret=True)
     monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", interpreted)
-    monkeypatch.setattr(kernels.Splash, "platform", None)
+    monkeypatch.setattr(kernels.SplashKernel, "platform", None)
     assert_close_to_float32(fun, args)
     assert len(made) == 2
 
@@ -113,12 +108,11 @@ def test_splash_agrees_with_float32(fun, args, monkeypatch):
 def test_splash_is_lowered_only_where_a_device_has_its_own_operands():
     fun, args = functools.partial(dpa, is_causal=True), qkv()
     assert mixed(fun).plan(*args).matmuls[0].fusion.endswith("or splash attention on a TPU")
-    assert calls(gradient(mixed(fun)), *args, platform="tpu") == ["dkv", "fwd", "fwd"]
-    assert not calls(mixed(fun), *args, platform="cuda")
+    assert calls(gradient(mixed(fun)), *args, platform="tpu") == ["dkv", "fwd"]
     assert not calls(mixed(fun, fuse="portable"), *args, platform="tpu")
     sharded = jax.device_put(args, NamedSharding(two_devices(), P("x")))
     assert not calls(mixed(fun), *sharded, platform="tpu")
-    assert calls(gradient(mapped(mixed(fun))), *sharded, platform="tpu") == ["dkv", "fwd", "fwd"]
+    assert calls(gradient(mapped(mixed(fun))), *sharded, platform="tpu") == ["dkv", "fwd"]
     for spec in (P("x"), P()):
         assert not calls(mapped(mixed(fun), spec, check_vma=True), *args, platform="tpu")
 
@@ -132,36 +126,12 @@ def test_splash_compiles(length):
     assert report.temporary_bytes < 4 * length**2 * 2  # One bfloat16 matrix for each head.
 
 
-SPELLINGS = {
-    "grouped window": (functools.partial(dpa, is_causal=True, local_window_size=30), qkv(4)),
-    "flax": (
-        lambda *x: nn.dot_product_attention(*x, mask=nn.make_causal_mask(jnp.ones((2, T)))),
-        qkv(),
-    ),
-    "added mask": (written(lambda s: s + np.where(CAUSAL, 0, -1e9)), qkv()),
-}
-
-
-@pytest.mark.parametrize(("fun", "args"), SPELLINGS.values(), ids=SPELLINGS)
-def test_cudnn_is_asked_for_the_same_attention(fun, args, monkeypatch):
-    asked = []
-
-    def with_xla(*args, implementation, **options):
-        asked.append((implementation, {x.dtype.name for x in args}))
-        return dpa(*(x.astype(jnp.float32) for x in args), **options)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", with_xla)
-    monkeypatch.setattr(kernels.Cudnn, "platform", None)
-    assert_close_to_float32(fun, args, fuse="cudnn")
-    assert asked == [("cudnn", {"bfloat16"})] * 2
-
-
 def test_cudnn_is_lowered_and_tangents_use_the_blocks(cudnn):
-    fun, (q, k, v) = mixed(masked(CAUSAL), fuse="cudnn"), qkv()
-    assert fun.plan(q, k, v).matmuls[0].fusion.endswith("or cuDNN on an NVIDIA GPU")
+    fun, (q, k, v) = mixed(masked(CAUSAL)), qkv()
+    assert "or cuDNN on an NVIDIA GPU" in fun.plan(q, k, v).matmuls[0].fusion
     shared_keys = jax.vmap(gradient(fun), (0, None, None))
     found = calls(shared_keys, jnp.stack([q] * 3), k, v, platform="cuda")
-    assert found == ["Softmax", "Softmax", "SoftmaxBackward"]
+    assert found == ["Softmax", "SoftmaxBackward"]
     assert not calls(lambda *x: jax.jvp(fun, x, x)[1], q, k, v, platform="cuda")
     assert calls(gradient(mapped(fun)), q, k, v, platform="cuda") == found
     sharded = jax.device_put((q, k, v), NamedSharding(two_devices(), P("x")))
@@ -171,28 +141,31 @@ def test_cudnn_is_lowered_and_tangents_use_the_blocks(cudnn):
     assert "CustomSPMDPartitioning" in text
 
 
-NEAR_MISSES = {
-    "one hole": (masked(CAUSAL & ((ROWS != 200) | (KEYS != 77))), "neither causal"),
-    "one extra key": (masked(CAUSAL | ((ROWS == 77) & (KEYS == 200))), "neither causal"),
-    "one head": (masked(CAUSAL | np.array([True, False])[:, None, None]), "neither causal"),
-    "weak fill": (masked(CAUSAL, -5.0), "neither causal"),
-    "run-time mask": (lambda q, k, v: masked(CAUSAL & (q.sum() > KEYS))(q, k, v), "neither causal"),
-    "bias": (written(lambda s: s + 0.01 * KEYS), "bias"),
-    "empty row": (masked(KEYS < ROWS), "wholly masked"),
-    "future": (masked(KEYS <= ROWS + 1), "causal self-attention"),
-    "clip": (written(lambda s: jnp.minimum(s, 30)), "go through min"),
-    "stopped": (written(jax.lax.stop_gradient), "go through stop_gradient"),
-    "cap": (written(jnp.tanh), "soft-capped"),
-    "learned scale": (lambda q, k, v: written(lambda s: s * q.sum())(q, k, v), "scale"),
-    "dropout": (written(weights=lambda w: w * CAUSAL), "dropout"),
-    "swapped heads": (written(weights=lambda w: w.swapaxes(0, 1)), "unusual"),
-}
+def test_heads_that_change_places_get_no_kernel():
+    note = mixed(written(weights=lambda w: w.swapaxes(0, 1))).plan(*qkv()).matmuls[0].fusion
+    assert "no kernel: its heads are laid out in an unusual way" in note
 
 
-@pytest.mark.parametrize(("fun", "reason"), NEAR_MISSES.values(), ids=NEAR_MISSES)
-def test_the_plan_says_why_cudnn_does_not_serve(fun, reason):
-    note = mixed(fun, fuse="cudnn").plan(*qkv()).matmuls[0].fusion
-    assert re.search(f"not cuDNN: .*{reason}", note)
+def test_a_card_that_refuses_the_kernel_gets_the_blocks(monkeypatch):
+    def too_old():
+        raise RuntimeError("cuDNN is too old")
+
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", too_old)
+    assert not calls(gradient(mixed(masked(CAUSAL))), *qkv(), platform="cuda")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for capability, reason in (("7.0", "compute capability is 7.0"), ("9.0", "cuDNN is too old")):
+        card = types.SimpleNamespace(compute_capability=capability)
+        monkeypatch.setattr(jax, "local_devices", lambda card=card: [card])
+        assert reason in mixed(masked(CAUSAL)).plan(*qkv()).matmuls[0].fusion
+
+
+@pytest.mark.parametrize(
+    "setting", [lambda: jax.enable_x64(True), lambda: jax.default_matmul_precision("float32")]
+)
+def test_splash_is_lowered_alike_under_global_settings(setting):
+    args, fun = qkv(), gradient(mixed(functools.partial(dpa, is_causal=True)))
+    with setting():
+        assert calls(fun, *args, platform="tpu") == ["dkv", "fwd"]
 
 
 def test_a_float32_model_can_ask_for_cudnn(cudnn):

@@ -11,7 +11,7 @@ import pytest
 
 import jmp_scale as jms
 from jmp_scale._targets import api
-from tests.autocast.fused import assert_like_float32, notes, tiny_blocks  # noqa: F401
+from tests.fusion.fused import assert_like_float32, notes, tiny_blocks  # noqa: F401
 from tests.helpers import needs_compiler, normal
 
 tiny = pytest.mark.usefixtures("tiny_blocks")

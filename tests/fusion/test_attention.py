@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 
 import jmp_scale as jms
-from tests.autocast.fused import (
+from tests.fusion.fused import (
     assert_close,
     assert_like_float32,
     notes,

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from tests.autocast.fused import (
+from tests.fusion.fused import (
     TOLERANCES,
     assert_close,
     notes,

@@ -1,0 +1,76 @@
+"""Splash attention, which is JAX's Pallas kernel for TPUs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from jmp_scale._kernels.flash import Operands
+from jmp_scale._kernels.masks import UNLIMITED, Mask
+from jmp_scale._kernels.passes import Passes
+
+BLOCKS = (512, 256, 128)
+WIDTHS = (64, 128, 256)
+_MOST_PARTIAL_SUMS = 4
+
+
+@contextlib.contextmanager
+def default_settings() -> Iterator[None]:
+    """Mosaic takes neither 64-bit indices nor bfloat16 matmuls of float32's precision."""
+    with jax.enable_x64(False), jax.default_matmul_precision(None):
+        yield
+
+
+def _swapped(x: jax.Array) -> jax.Array:
+    return x.swapaxes(1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Splash:
+    """The kernel's two passes, for scores of `cap * tanh(scale * q @ k.T / cap)` in a window."""
+
+    scale: float
+    cap: float | None
+
+    def _scaled(self, x: jax.Array) -> jax.Array:
+        return (x.astype(jnp.float32) * self.scale).astype(x.dtype)  # The kernel takes no scale.
+
+    def _passes(self, x: Operands, mask: Mask) -> Passes:
+        # Pallas is slow to import, and only a TPU needs it.
+        from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+        rows, keys = (next(b for b in BLOCKS if n % b == 0) for n in mask.shape)
+        # One backward kernel does five matmuls where two do seven, but it writes a part of the
+        # queries' gradient for each block of keys.
+        is_short = mask.shape[1] <= _MOST_PARTIAL_SUMS * keys
+        blocks = splash.BlockSizes(
+            block_q=rows,
+            block_kv=keys,
+            block_q_dkv=rows,
+            block_kv_dkv=keys,
+            block_q_dq=None if is_short else rows,
+            block_kv_dq=None if is_short else keys,
+            use_fused_bwd_kernel=is_short,
+        )
+        band: splash.Mask = splash.FullMask(mask.shape)
+        if mask.window != UNLIMITED:
+            band = splash.LocalMask(mask.shape, mask.window, offset=0)
+        kernel = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([band] * x.q.shape[2]),
+            block_sizes=blocks,
+            attn_logits_soft_cap=self.cap,
+        )
+        return Passes(jax.vmap(kernel), *map(_swapped, (self._scaled(x.q), x.k, x.v)))
+
+    def forward(self, x: Operands, mask: Mask) -> tuple[jax.Array, jax.Array]:
+        result, sums = self._passes(x, mask).forward()
+        return _swapped(result), sums
+
+    def backward(
+        self, x: Operands, mask: Mask, result: jax.Array, sums: jax.Array, cotangent: jax.Array
+    ) -> Operands:
+        found = self._passes(x, mask).backward(_swapped(result), sums, _swapped(cotangent))
+        q, k, v = map(_swapped, found)
+        return Operands(self._scaled(q), k, v)
