@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 from jax.typing import DTypeLike
 
 from jmp_scale._common.settings import as_names
+from jmp_scale._fusion.search import UNTOUCHED
 from jmp_scale._precision.policy import Policy, format_of
 from jmp_scale._precision.recipes import (
     FLOAT32,
@@ -45,7 +46,7 @@ class Settings:
     exempt: tuple[str, ...]
     recompute: Recompute
     keep: tuple[str, ...]
-    fuse: Fuse
+    fuse: str
 
     @property
     def uses_paths(self) -> bool:
@@ -61,7 +62,7 @@ class Settings:
     @property
     def within_rule(self) -> "Settings":
         """A user's derivative rule chooses its own residuals, and must round like its function."""
-        return dataclasses.replace(self, recompute="off", fuse="off")
+        return dataclasses.replace(self, recompute="off", fuse=UNTOUCHED)
 
 
 def _recipe_of(given: Format) -> Recipe:

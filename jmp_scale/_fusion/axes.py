@@ -21,6 +21,12 @@ def check_unsharded(atom: Atom, tiling: Tiling) -> None:
         raise UnfusableError("its rows or keys are sharded")
 
 
+def apart(tiling: Tiling) -> Tiling:
+    if tiling.row and tiling.key and tiling.row.index == tiling.key.index:
+        raise UnfusableError("a reshape merges its rows and keys")
+    return tiling
+
+
 def _reshaped(axis: Axis, old: Shape, new: Shape) -> Axis:
     after = math.prod(old[axis.index + 1 :])
     for index, length in enumerate(new):
@@ -47,11 +53,29 @@ def _kept_axes(eqn: Eqn, operand: int) -> dict[int, int]:
         first = len(batch[0]) + operand * len(free[0])
         pairs = (*enumerate(batch[operand]), *enumerate(free[operand], first))
         return {int(old): new for new, old in pairs}
+    if name == "concatenate":
+        return {i: i for i in range(len(shape)) if i != params["dimension"]}
+    if name == "gather":
+        return _looked_up_axes(eqn, operand)
     if name in p.ELEMENTWISE or name in ("broadcast_in_dim", "slice"):
         result = aval_of(eqn.outvars[0]).shape
         placed = enumerate(params.get("broadcast_dimensions", range(len(shape))))
         return {old: int(new) for old, new in placed if shape[old] == result[new]}
     raise UnfusableError(f"it goes through {params.get('name', name)}")
+
+
+def _looked_up_axes(eqn: Eqn, operand: int) -> dict[int, int]:
+    """A lookup's result has the axes of its indices, but for the last, among those of a slice."""
+    numbers, rank = eqn.params["dimension_numbers"], aval_of(eqn.outvars[0]).ndim
+    indexed = [i for i in range(rank) if i not in numbers.offset_dims]
+    return dict(enumerate(indexed)) if operand else {}
+
+
+def _check_lookup(eqn: Eqn, axis: Axis) -> None:
+    """Raises if a block of a lookup's result would need just a block of the table."""
+    numbers = eqn.params["dimension_numbers"]
+    if numbers.operand_batching_dims or axis.index in numbers.offset_dims:
+        raise UnfusableError("it goes through gather")
 
 
 def _as_reshape(eqn: Eqn, operand: int, pick: Pick | None) -> list[int] | None:
@@ -81,6 +105,10 @@ def forward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | Non
         if axis.multiple(aval_of(eqn.invars[0]).shape) > 1 or len(cut) < 2:
             raise UnfusableError("it is sliced")
         return Axis(axis.index, len(cut))
+    if eqn.primitive.name == "gather":
+        raise UnfusableError("it goes through gather")
+    if eqn.primitive.name == "concatenate" and axis.index == eqn.params["dimension"]:
+        return Axis(axis.index, aval_of(eqn.outvars[0]).shape[axis.index])
     index = _kept_axes(eqn, operand).get(axis.index)
     return None if index is None else axis.at(index)
 
@@ -92,5 +120,9 @@ def backward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | No
     if (cut := _sliced_range(eqn, axis)) is not None:
         window = cut[axis.window.start : axis.window.stop] if axis.window else cut
         return dataclasses.replace(axis, window=window)
+    if eqn.primitive.name == "gather":
+        _check_lookup(eqn, axis)
+    if eqn.primitive.name == "concatenate" and axis.index == eqn.params["dimension"]:
+        raise UnfusableError("it is joined to another array")
     kept = _kept_axes(eqn, operand).items()
     return next((axis.at(old) for old, new in kept if new == axis.index), None)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from jmp_scale._fusion.graph import Graph
 from jmp_scale._fusion.search import Dot
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.patterns import Producers, produced_by, producers_in
-from jmp_scale._jaxpr.walk import Eqn, size
+from jmp_scale._jaxpr.patterns import Producers, producers_in
+from jmp_scale._jaxpr.walk import Atom, Eqn, is_var, size
 from jmp_scale._matmul.ops import dot
 from jmp_scale._matmul.primitive import holds_matmul
 
@@ -16,7 +16,7 @@ class Candidate(NamedTuple):
     """A softmax after a matmul: attention if another matmul reads it, and otherwise a loss.
 
     Attributes:
-      scores: The matmuls that add up to its logits.
+      scores: The matmuls that give its logits.
       consumers: The equations with matmuls that read it. A loss has none.
     """
 
@@ -36,21 +36,32 @@ def _reach(graph: Graph, eqn: Eqn) -> list[Eqn]:
     return graph.after(eqn.outvars, lambda v: 2 * size(v) >= size(eqn.outvars[0]) and is_passed(v))
 
 
+def _is_exponential(atom: Atom, producers: Producers) -> bool:
+    """Whether it is one, perhaps cast or masked."""
+    eqn = producers.get(atom) if is_var(atom) else None
+    if eqn is None or eqn.primitive.name == "exp":
+        return eqn is not None
+    is_passed = eqn.primitive.name in ("convert_element_type", "select_n")
+    return is_passed and any(_is_exponential(x, producers) for x in eqn.invars)
+
+
 def _sums_exponentials(eqn: Eqn, producers: Producers) -> bool:
     if not holds_matmul(eqn) and (bodies := walk.bodies(eqn)):
         return any(_sums_exponentials(e, producers_in(body)) for body in bodies for e in body.eqns)
-    if eqn.primitive.name != "reduce_sum":
-        return False
-    widened = produced_by(producers, eqn.invars[0], "convert_element_type")  # As in bfloat16.
-    return bool(produced_by(producers, (widened or eqn).invars[0], "exp"))
+    return eqn.primitive.name == "reduce_sum" and _is_exponential(eqn.invars[0], producers)
 
 
 def find(graph: Graph, dots: Mapping[Eqn, Dot]) -> list[Candidate]:
-    """The candidates among a body's `dots`, in program order."""
-    found: dict[tuple[Eqn, ...] | Eqn, Candidate] = {}
+    """The candidates among a body's `dots`, in program order. Softmaxes that meet make one."""
+    groups: list[tuple[list[Eqn], set[Eqn]]] = []
     for eqn in filter(graph.order.__contains__, dots):
-        reach = _reach(graph, eqn)
+        reach = set(_reach(graph, eqn))
         if any(_sums_exponentials(step, graph.producers) for step in reach):
-            consumers = tuple(filter(holds_matmul, reach))
-            found.setdefault(consumers or eqn, Candidate([], consumers)).scores.append(dots[eqn])
-    return [candidate for candidate in found.values() if not candidate.mixes_experts]
+            met = [group for group in groups if group[1] & reach]
+            groups = [group for group in groups if not group[1] & reach]
+            scores = [*(each for group in met for each in group[0]), eqn]
+            groups.append((graph.in_order(scores), reach.union(*(group[1] for group in met))))
+    return [
+        Candidate([dots[eqn] for eqn in scores], tuple(filter(holds_matmul, graph.in_order(reach))))
+        for scores, reach in sorted(groups, key=lambda group: graph.order[group[0][0]])
+    ]

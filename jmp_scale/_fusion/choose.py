@@ -1,16 +1,19 @@
 """Deciding whether and how each attention and each loss in a body is fused."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
 from jmp_scale._fusion import attention, bias, candidates, loss
 from jmp_scale._fusion.axes import UnfusableError
+from jmp_scale._fusion.candidates import Candidate
 from jmp_scale._fusion.graph import graph_of, replaced
 from jmp_scale._fusion.inputs import Frame
-from jmp_scale._fusion.search import Dot, Options, Runner, Search
-from jmp_scale._jaxpr.walk import Eqn, Jaxpr, opened
+from jmp_scale._fusion.search import UNTOUCHED, Choice, Dot, Options, Runner, Search
+from jmp_scale._jaxpr.walk import Aval, Eqn, Jaxpr, aval_of, opened
 from jmp_scale._kernels.primitive import fused_p
 
 # Within `with as_written(True)`, matmuls get the formats that fusing gives them, but are not fused,
@@ -33,39 +36,90 @@ class FusedBody(NamedTuple):
     notes: dict[Dot, str]
 
 
-def fuse(frame: Frame, dots: Mapping[Eqn, Dot], options: Options) -> FusedBody:
-    """Decides on each softmax that follows one of the `dots` in the frame's body."""
-    jaxpr = frame.jaxpr
-    if not dots or options.fuse == "off":
-        return FusedBody(opened(jaxpr), {}, {})
-    search = Search(graph_of(jaxpr), dots, frame, options)
-    regions: list[tuple[frozenset[Eqn], Eqn]] = []
-    fused: dict[Eqn, Runner] = {}
-    biases: dict[Eqn, Runner] = {}
-    notes: dict[Dot, str] = {}
-    for candidate in candidates.find(search.graph, dots):
-        scores, consumers = candidate
-        if any(eqn.outvars[0] in search.taken for eqn in (scores[0].eqn, *consumers)):
-            continue
-        try:
-            choice = (attention if consumers else loss).choose(search, candidate)
-        except UnfusableError as error:
-            if not consumers:
-                biases.update(bias.find(search.graph, scores[0]))
-                notes.update(dict.fromkeys(scores, f"loss not fused: {error}"))
-            elif not scores[0].may_be_router:
-                later = [dots[eqn] for eqn in consumers if eqn in dots]
-                notes.update(dict.fromkeys([*scores, *later], f"attention not fused: {error}"))
-            continue
+@functools.lru_cache(maxsize=256)
+def _result_types(runner: Runner, given: tuple[Aval, ...]) -> list[Aval]:
+    mesh = max((aval.sharding.mesh for aval in given), key=lambda mesh: mesh.size)
+    named = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    is_typed = mesh.manual_axes or mesh.explicit_axes
+    with jax.sharding.use_abstract_mesh(mesh) if is_typed else contextlib.nullcontext():
+        return jax.make_jaxpr(lambda *args: runner.run(args, True), axis_env=named)(
+            *given
+        ).out_avals
+
+
+def _validated(search: Search, candidate: Candidate) -> Choice | None:
+    """Chooses a rewrite and traces it. Whatever goes wrong leaves the program as it is written."""
+    try:
+        choice = (attention if candidate.consumers else loss).choose(search, candidate)
         if choice is None:
+            return None
+        found = _result_types(choice.runner, tuple(map(aval_of, choice.inputs)))
+    except UnfusableError:
+        raise
+    except Exception as error:
+        raise UnfusableError(f"its rewrite failed with {type(error).__name__}") from error
+    plain = lambda avals: [(aval.shape, aval.dtype) for aval in avals]
+    if plain(found) != plain(map(aval_of, choice.outputs)):
+        raise UnfusableError("its rewrite failed to keep the types")
+    return choice
+
+
+def _unfused(search: Search, candidate: Candidate, reason: object) -> dict[Dot, str]:
+    """Scores stay in float32 even so, since their rounding error grows with their offset."""
+    scores, consumers = candidate
+    if not consumers:
+        return dict.fromkeys(scores, f"loss not fused: {reason}") if reason else {}
+    wide = [each.with_wide_result() for each in scores if not each.may_be_router]
+    if not reason or not wide:
+        return dict.fromkeys(wide, "")
+    later = [search.dots[eqn] for eqn in consumers if eqn in search.dots]
+    return dict.fromkeys([*later, *wide], f"attention not fused: {reason}")
+
+
+def _attempt(
+    search: Search, found: Sequence[Candidate], checks_each: bool
+) -> tuple[Jaxpr | None, dict[Eqn, Runner], dict[Dot, str]]:
+    """The body with its regions replaced, or None if they wait for each other."""
+    jaxpr, graph = search.frame.jaxpr, search.graph
+    regions: list[tuple[frozenset[Eqn], Eqn]] = []
+    runners: dict[Eqn, Runner] = {}
+    notes: dict[Dot, str] = {}
+    for candidate in found:
+        if search.options.fuse == "off" or candidate.mixes_experts:
+            notes.update(_unfused(search, candidate, None))
             continue
-        eqn = scores[0].eqn.replace(
-            primitive=fused_p, invars=list(choice.inputs), outvars=list(choice.outputs), params={}
-        )
-        regions.append((frozenset(choice.eqns), eqn))
-        fused[eqn] = choice.runner
+        first = candidate.scores[0]
+        try:
+            choice = _validated(search, candidate)
+            if choice is None:
+                continue
+            eqn = first.eqn.replace(
+                primitive=fused_p, invars=[*choice.inputs], outvars=[*choice.outputs], params={}
+            )
+            grown = [*regions, (frozenset(choice.eqns), eqn)]
+            if checks_each and replaced(graph, jaxpr, grown) is None:
+                raise UnfusableError("it overlaps another that is fused")
+        except UnfusableError as error:
+            runners.update({} if candidate.consumers else bias.find(graph, first))
+            notes.update(_unfused(search, candidate, error))
+            continue
+        regions, runners[eqn] = grown, choice.runner
         search.taken.update(v for step in choice.eqns for v in step.outvars)
         notes.update(dict.fromkeys(choice.dots, choice.note))
-    if not regions or as_written.value:
-        return FusedBody(opened(jaxpr), biases, notes)
-    return FusedBody(replaced(search.graph, jaxpr, regions), {**fused, **biases}, notes)
+    return replaced(graph, jaxpr, regions) if regions else opened(jaxpr), runners, notes
+
+
+def fuse(frame: Frame, dots: Mapping[Eqn, Dot], options: Options) -> FusedBody:
+    """Decides on each softmax that follows one of the `dots` in the frame's body."""
+    if not dots or options.fuse == UNTOUCHED:
+        return FusedBody(opened(frame.jaxpr), {}, {})
+    graph = graph_of(frame.jaxpr)
+    attempt = functools.partial(_attempt, found=candidates.find(graph, dots))
+    jaxpr, runners, notes = attempt(Search(graph, dots, frame, options), checks_each=False)
+    if jaxpr is None:  # Checking after each region takes time, so it is done only to find the one.
+        jaxpr, runners, notes = attempt(Search(graph, dots, frame, options), checks_each=True)
+    assert jaxpr is not None
+    if as_written.value:
+        runners = {eqn: x for eqn, x in runners.items() if eqn.primitive is not fused_p}
+        return FusedBody(opened(frame.jaxpr), runners, notes)
+    return FusedBody(jaxpr, runners, notes)

@@ -12,7 +12,7 @@ from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.program import Input, Program
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels import primitive
-from jmp_scale._kernels.primitive import Schedule
+from jmp_scale._kernels.schedule import Kernel, Schedule
 from jmp_scale._kernels.tiles import Tiling
 from jmp_scale._matmul.spec import Spec
 
@@ -33,7 +33,8 @@ class Fusion:
     dtypes: tuple[np.dtype, ...]
     summed: int | None = None
 
-    def run(self, args: Sequence[Value], recompute: bool) -> list[Value]:
+    def operands(self, args: Sequence[Value]) -> list[Value]:
+        """The schedule's inputs."""
         inputs = list(args)
         for i, tiling in enumerate(self.inputs):
             for axis in tiling:
@@ -41,8 +42,13 @@ class Fusion:
                     inputs[i] = lax.slice_in_dim(inputs[i], cut.start, cut.stop, axis=axis.index)
         if self.summed is not None and (key := self.inputs[self.summed].key):
             inputs.append(inputs[self.summed].astype(jnp.float32).sum(key.index, keepdims=True))
-        results = primitive.run(self.schedule, inputs, recompute)
+        return inputs
+
+    def restored(self, results: Sequence[Value]) -> list[Value]:
         return [x.astype(dtype) for x, dtype in zip(results, self.dtypes, strict=True)]
+
+    def run(self, args: Sequence[Value], recompute: bool) -> list[Value]:
+        return self.restored(primitive.run(self.schedule, self.operands(args), recompute))
 
 
 def _rounded(program: Program, position: int) -> tuple[Spec, int] | None:
@@ -61,7 +67,7 @@ def _rounded(program: Program, position: int) -> tuple[Spec, int] | None:
 def fusion_of(
     program: Program,
     blocking: skipping.Blocking,
-    kernels: tuple[primitive.Kernel, ...] = (),
+    kernels: tuple[Kernel, ...] = (),
 ) -> Fusion:
     for side in range(2):
         if len({axis.length for node in program.nodes if (axis := node.tiling[side])}) > 1:

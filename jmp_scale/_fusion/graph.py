@@ -44,17 +44,37 @@ def _small_body(eqn: Eqn) -> Jaxpr | None:
     return _with_fixed_maximum(body) if is_softmax else None
 
 
+def _by_single_axes(eqn: Eqn) -> list[Eqn]:
+    """An extreme over several axes as one for each, so that a block can give those of its rows."""
+    if eqn.primitive.name not in p.REDUCTIONS - {"reduce_sum"} or len(eqn.params["axes"]) < 2:
+        return [eqn]
+    (x,), (first, *others), steps = eqn.invars, sorted(eqn.params["axes"]), []
+    for axis in reversed(others):
+        params = {**eqn.params, "axes": (axis,)}
+        with eqn.ctx.manager:
+            result = core.Var(eqn.primitive.abstract_eval(x.aval, **params)[0])
+        steps.append(eqn.replace(invars=[x], outvars=[result], params=params))
+        x = result
+    return [*steps, eqn.replace(invars=[x], params={**eqn.params, "axes": (first,)})]
+
+
+def _parts(eqn: Eqn) -> list[Eqn]:
+    return [step for part in inline([eqn], _small_body)[0] for step in _by_single_axes(part)]
+
+
 class Graph(Dataflow):
     """The equations that a body's results need.
 
     Attributes:
       parts: What each of the body's own equations became.
-      results: The variables that the body returns.
+      outvars: What the body returns.
+      results: The variables among those.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         inner = opened(jaxpr)
-        self.parts = {eqn: inline([eqn], _small_body)[0] for eqn in inner.eqns}
+        self.parts = {eqn: _parts(eqn) for eqn in inner.eqns}
+        self.outvars = inner.outvars
         self.results = frozenset(filter(is_var, inner.outvars))
         eqns = [part for parts in self.parts.values() for part in parts]
         super().__init__(needed_for(eqns, inner.outvars))
@@ -63,14 +83,17 @@ class Graph(Dataflow):
 graph_of = walk.per_jaxpr(Graph)
 
 
-def replaced(graph: Graph, jaxpr: Jaxpr, regions: Sequence[tuple[frozenset[Eqn], Eqn]]) -> Jaxpr:
-    """The open jaxpr with one equation in place of each region of the graph."""
+def replaced(
+    graph: Graph, jaxpr: Jaxpr, regions: Sequence[tuple[frozenset[Eqn], Eqn]]
+) -> Jaxpr | None:
+    """The open jaxpr with one equation in place of each region, or None if no order runs them."""
     gone = {eqn for members, _ in regions for eqn in members}
     read = {v for _, new in regions for v in filter(is_var, new.invars)}
+    inner = opened(jaxpr)
     eqns = []
     for whole, parts in graph.parts.items():
-        inner = {v for part in parts for v in part.outvars}.difference(whole.outvars)
-        if gone.isdisjoint(parts) and read.isdisjoint(inner):
+        hidden = {v for part in parts for v in part.outvars}.difference(whole.outvars)
+        if gone.isdisjoint(parts) and read.isdisjoint(hidden):
             eqns.append(whole)
         else:
             eqns += filter(graph.order.__contains__, parts)
@@ -79,4 +102,10 @@ def replaced(graph: Graph, jaxpr: Jaxpr, regions: Sequence[tuple[frozenset[Eqn],
         end = max(i for i, eqn in enumerate(eqns) if eqn in members)
         early, late = split_dependent([e for e in eqns[:end] if e not in members], new.outvars)
         eqns = [*early, new, *late, *eqns[end + 1 :]]
-    return opened(jaxpr).replace(eqns=needed_for(eqns, opened(jaxpr).outvars))
+    eqns = needed_for(eqns, inner.outvars)
+    known = {*inner.constvars, *inner.invars}
+    for eqn in eqns:
+        if not known.issuperset(filter(is_var, eqn.invars)):
+            return None
+        known.update(eqn.outvars)
+    return inner.replace(eqns=eqns) if known >= graph.results else None

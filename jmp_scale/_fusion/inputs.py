@@ -9,9 +9,10 @@ from jax.extend import core
 
 from jmp_scale._fusion import bounds
 from jmp_scale._fusion.bounds import Bounds, InputBounds, Spans
+from jmp_scale._fusion.builder import Builder
 from jmp_scale._fusion.graph import graph_of
 from jmp_scale._fusion.program import Program
-from jmp_scale._fusion.region import Builder, Region
+from jmp_scale._fusion.region import Region
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, opened
 from jmp_scale._kernels.tiles import Tiling
@@ -23,6 +24,12 @@ class Frame:
 
     jaxpr: Jaxpr
     caller: tuple[Eqn, "Frame"] | None = None
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self.caller is not None and (
+            walk.kind(self.caller[0]) in p.LOOPS or self.caller[1].is_in_loop
+        )
 
     def input_bounds(self, builder: Builder) -> dict[int, InputBounds]:
         """A function that bounds each of the builder's inputs. It does no work until called."""

@@ -17,7 +17,7 @@ from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels import cudnn, partition, splash, stand_in
 from jmp_scale._kernels.flash import Core, Kept, Operands
 from jmp_scale._kernels.masks import Mask
-from jmp_scale._kernels.primitive import Attend, Compute
+from jmp_scale._kernels.schedule import Attend, Compute
 
 _MOST_DENSE_ROWS = 2048  # A mask or a bias with more takes more memory than the blocks would.
 _SMALL_MASK = 2**25
@@ -113,7 +113,10 @@ class CudnnKernel:
     def _has_large_mask(self) -> bool:
         standard, logits = self.standard, self.standard.logits
         is_dense = bool(logits.dense or logits.biases) or isinstance(logits.fill, Term)
-        if not is_dense and cudnn.flags(*logits.band, bool(logits.lengths), False) == logits.band[1]:
+        if (
+            not is_dense
+            and cudnn.flags(*logits.band, bool(logits.lengths), False) == logits.band[1]
+        ):
             return False
         batch, heads, queries, keys = standard.shape
         extent = lambda i: standard.shape[i] if any(x.varies[i] for x in logits.terms) else 1
@@ -132,7 +135,9 @@ class CudnnKernel:
             raise UnfusableError(str(error).partition("\n")[0]) from error
 
     def _attend(self) -> Attend:
-        core = functools.partial(cudnn.Cudnn, stand_in.cudnn_attention(), self.standard.logits.scale)
+        core = functools.partial(
+            cudnn.Cudnn, stand_in.cudnn_attention(), self.standard.logits.scale
+        )
         return functools.partial(_attend, self.standard, core)
 
     def lower(self, context: mlir.LoweringRuleContext, fun: Compute, *args: Value) -> Value | None:

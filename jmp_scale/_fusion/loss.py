@@ -1,22 +1,26 @@
 """Deciding whether a head and its loss are computed in chunks of tokens."""
 
 import dataclasses
+from collections.abc import Sequence
 
-import jax.numpy as jnp
-
-from jmp_scale._fusion import region
+from jmp_scale._fusion import region, tails
+from jmp_scale._fusion.at_once import LossAtOnce
 from jmp_scale._fusion.axes import UnfusableError
+from jmp_scale._fusion.builder import Builder
 from jmp_scale._fusion.candidates import Candidate
 from jmp_scale._fusion.fused import fusion_of
 from jmp_scale._fusion.graph import Graph
-from jmp_scale._fusion.search import Choice, Search, longest_axis
+from jmp_scale._fusion.program import Program
+from jmp_scale._fusion.search import Choice, Dot, Search, longest_axis
 from jmp_scale._fusion.skipping import Blocking
-from jmp_scale._jaxpr.walk import is_var, size
+from jmp_scale._jaxpr.walk import Atom, Var, is_var, size
 from jmp_scale._kernels.blocks import in_groups
 from jmp_scale._kernels.tiles import Tiling
 from jmp_scale._matmul.ops import dot
+from jmp_scale._precision.recipes import Role
 
 _LEAST_LOGITS = 2**20
+# With fewer rows, adding to the head's gradient takes longer than the matmul that does it.
 _LEAST_CHUNKS, _CHUNK_ROWS = 4, 2048
 
 
@@ -29,26 +33,79 @@ def _row_count(graph: Graph, found: region.Region) -> int:
     return lengths.pop()
 
 
-def choose(search: Search, candidate: Candidate) -> Choice | None:
-    head, recompute = candidate.scores[0], search.options.recompute
-    eqn, weight = head.eqn, head.weight
-    # Logits that are smaller than the weight cost less than summing its gradient over chunks.
-    is_small = size(eqn.outvars[0]) < max(_LEAST_LOGITS, size(eqn.invars[weight]))
-    if is_small or recompute == "off" or head.stays_wide:
-        return None
-    has_wide_logits = head.spec and jnp.dtype(head.spec.recipe.forward.result).itemsize >= 4
-    if not has_wide_logits and recompute != "matmuls":
-        raise UnfusableError("its logits are kept narrow; recompute='matmuls' chunks them")
-    start = Tiling(longest_axis(eqn, 1 - weight), longest_axis(eqn, weight))
-    found = region.find(search.graph, eqn, start)
-    builder, length = search.builder(found, [head]), _row_count(search.graph, found)
+def _in_chunks(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:
+    builder, length = search.builder(found, heads), _row_count(search.graph, found)
+    eqn, weight = heads[0].eqn, heads[0].weight
     tokens = size(eqn.invars[1 - weight]) // dot.sizes(eqn).depth
-    # Half of the logits in float32 are as large as all in 16 bits. More chunks cost traffic.
-    count = max(_LEAST_CHUNKS, tokens // _CHUNK_ROWS) if recompute == "matmuls" else 2
+    count = max(_LEAST_CHUNKS, round(tokens / _CHUNK_ROWS))
     # If possible a chunk is every `count`th row, which leaves a sharded axis as it is.
     length = count if length % count == 0 else length
     builder.retile = lambda at: Tiling(at.row and dataclasses.replace(at.row, length=length))
-    groups = in_groups(length, max(length // count, 1), lambda _: range(0), 1)
+    groups = in_groups(length, -(-length // count), lambda _: range(0), 1)
     note = f"loss in {sum(group.trips for group in groups)} chunks"
     fusion = fusion_of(builder.build(), Blocking(groups))
-    return Choice(fusion, found.eqns, builder.inputs, found.outputs, [head], note)
+    return Choice(fusion, found.eqns, builder.inputs, found.outputs, heads, note)
+
+
+def _tail_program(graph: Graph, tail: tails.Tail, outputs: list[Var]) -> tuple[Program, list[Atom]]:
+    """The tail, whose first nodes are the region's results, and its other operands."""
+    untiled = {eqn.outvars[0]: Tiling() for eqn in tail.eqns}
+    outside = graph.producers.keys() - untiled.keys()
+    builder = Builder(graph, region.Region(tail.eqns, untiled, []), {}, outside)
+    for var in tail.region.outputs:
+        builder.node(var, Tiling())
+    results = tuple(builder.node(var, Tiling()) for var in outputs)
+    return Program(tuple(builder.nodes), results), builder.inputs[len(tail.region.outputs) :]
+
+
+def _at_once(search: Search, tail: tails.Tail, heads: Sequence[Dot]) -> Choice:
+    chunks, eqns = _in_chunks(search, tail.region, heads), [*tail.region.eqns, *tail.eqns]
+    outputs = list(dict.fromkeys([tail.total, *region.read_outside(search.graph, eqns)]))
+    program, others = _tail_program(search.graph, tail, outputs)
+    runner = LossAtOnce(chunks.runner, program)  # type: ignore[arg-type]
+    return Choice(runner, eqns, [*chunks.inputs, *others], outputs, heads, chunks.note)
+
+
+def _obstacle(search: Search, heads: Sequence[Dot]) -> str:
+    """Why the gradients must wait for the backward pass, or "" if they need not."""
+    if search.frame.is_in_loop:
+        return "it is in a loop"  # Which would stack the head's gradient for every trip.
+    recipes = (head.spec.recipe for head in heads if head.spec)
+    if any(not x.scaled and "float16" in (each.element for each in x.products) for x in recipes):
+        return "float16 needs the loss scale"
+    return ""
+
+
+def _fused(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:
+    reason = _obstacle(search, heads)
+    try:
+        tail = None if reason else tails.find(search.graph, found, search.taken)
+        if tail:
+            return _at_once(search, tail, heads)
+    except UnfusableError as error:
+        reason = str(error)
+    choice = _in_chunks(search, found, heads)
+    reason = reason or "no weighted sum of its rows follows"
+    return choice._replace(note=f"{choice.note}, computed twice: {reason}")
+
+
+def choose(search: Search, candidate: Candidate) -> Choice | None:
+    # Logits that are smaller than the weight cost less than summing its gradient over chunks.
+    least = max(_LEAST_LOGITS, *(size(x.eqn.invars[x.weight]) for x in candidate.scores))
+    if size(candidate.scores[0].eqn.outvars[0]) < least:
+        return None
+    if search.options.recompute == "off":
+        raise UnfusableError("recompute='off' keeps its logits")
+    # In float32, the matmul itself adds each chunk's gradient to the sum.
+    heads = [head.with_wide_result(Role.WEIGHT) for head in candidate.scores]
+    ways = {
+        x.eqn: [Tiling(longest_axis(x.eqn, 1 - x.weight), longest_axis(x.eqn, x.weight))]
+        for x in heads
+    }
+    errors = []
+    for seeds in region.seedings(ways):
+        try:
+            return _fused(search, region.find(search.graph, seeds), heads)
+        except UnfusableError as error:
+            errors.append(error)
+    raise errors[0]

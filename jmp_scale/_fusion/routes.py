@@ -10,7 +10,7 @@ from jmp_scale._fusion.kernels import CudnnKernel, SplashKernel
 from jmp_scale._fusion.program import Program
 from jmp_scale._fusion.search import Options
 from jmp_scale._fusion.standard import recognize
-from jmp_scale._kernels.primitive import Kernel
+from jmp_scale._kernels.schedule import Kernel
 
 SMALL = "it is small"
 _LEAST_FOR_KERNELS, _LEAST_FOR_BLOCKS = 16, 128
@@ -53,10 +53,10 @@ def _kernels(
 
 
 def choose(
-    program: Program, inputs: Mapping[int, InputBounds], options: Options
+    program: Program, shape: tuple[int, int], inputs: Mapping[int, InputBounds], options: Options
 ) -> tuple[Fusion, str]:
-    """What to run, and what the plan says of it."""
-    queries, keys = (max(a.length for n in program.nodes if (a := n.tiling[i])) for i in (0, 1))
+    """What to run for a `shape` of queries and keys, and what the plan says of it."""
+    queries, keys = shape
     kernels, remark = _kernels(program, inputs, options)
     if not kernels and min(queries, keys) < _LEAST_FOR_BLOCKS:
         raise UnfusableError(SMALL + remark)

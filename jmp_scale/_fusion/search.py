@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from jmp_scale._fusion import axes, region
 from jmp_scale._fusion.axes import UnfusableError
+from jmp_scale._fusion.builder import Builder
 from jmp_scale._fusion.graph import Graph
 from jmp_scale._fusion.inputs import Frame
 from jmp_scale._jaxpr import walk
@@ -14,6 +15,9 @@ from jmp_scale._kernels.tiles import Axis
 from jmp_scale._matmul.ops import dot
 from jmp_scale._matmul.primitive import holds_matmul
 from jmp_scale._matmul.spec import Spec
+from jmp_scale._precision.recipes import Role
+
+UNTOUCHED = "untouched"  # As `fuse`: unlike "off", it does not even keep the scores wide.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +38,11 @@ class Dot:
     weight: int
     may_be_router: bool
 
-    def with_wide_result(self) -> "Dot":
+    def with_wide_result(self, result: Role = Role.OUTPUT) -> "Dot":
+        """A copy that does not round one of its three products."""
         if self.spec is None:
             return self
-        spec = dataclasses.replace(self.spec, recipe=self.spec.recipe.with_wide_result())
+        spec = dataclasses.replace(self.spec, recipe=self.spec.recipe.with_wide_result(result))
         return dataclasses.replace(self, spec=spec)
 
 
@@ -92,14 +97,16 @@ class Search:
     options: Options
     taken: set[Var] = dataclasses.field(default_factory=set)
 
-    def builder(self, found: region.Region, dots: Sequence[Dot]) -> region.Builder:
+    def builder(self, found: region.Region, dots: Sequence[Dot]) -> Builder:
         """A builder for a region whose matmuls are the `dots`."""
+        if any(eqn.outvars[0] in self.taken for eqn in found.eqns):
+            raise UnfusableError("it overlaps another that is fused")
         for each in dots:
             if each.stays_wide:
                 raise UnfusableError(f"a matmul stays wide ({each.stays_wide})")
         if sum(map(holds_matmul, found.eqns)) != sum(each.eqn in found.eqns for each in dots):
             raise UnfusableError("another matmul reads it")
-        return region.Builder(self.graph, found, {each.eqn: each.spec for each in dots}, self.taken)
+        return Builder(self.graph, found, {each.eqn: each.spec for each in dots}, self.taken)
 
 
 def longest_axis(eqn: Eqn, side: int) -> Axis:

@@ -53,7 +53,11 @@ def _cut_like(x: jax.Array, shape: Sequence[int]) -> jax.Array:
 def _sizes(x: Operands) -> tuple[int, int, int]:
     """The lengths and the head's width that the kernel is given. Training needs even lengths."""
     up = lambda n, step: -(-n // step) * step
-    return up(x.q.shape[1], 2), up(x.k.shape[1], 2), up(max(x.q.shape[3], x.v.shape[3]), _WIDTH_STEP)
+    return (
+        up(x.q.shape[1], 2),
+        up(x.k.shape[1], 2),
+        up(max(x.q.shape[3], x.v.shape[3]), _WIDTH_STEP),
+    )
 
 
 def _masking(x: Operands, mask: Mask) -> tuple[Window, dict[str, jax.Array]]:

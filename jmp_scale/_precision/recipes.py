@@ -83,11 +83,11 @@ class Recipe:
         forward, input_grad, weight_grad = products
         return Recipe(forward, input_grad, weight_grad, self.has_wide_head)
 
-    def with_wide_result(self) -> "Recipe":
-        """A copy whose forward product is not rounded."""
-        return dataclasses.replace(
-            self, forward=dataclasses.replace(self.forward, result="float32")
-        )
+    def with_wide_result(self, result: Role = Role.OUTPUT) -> "Recipe":
+        """A copy in which one product is not rounded."""
+        wide = dataclasses.replace(self.product(result), result="float32")
+        name = ("input_grad", "weight_grad", "forward")[result]
+        return dataclasses.replace(self, **{name: wide})  # type: ignore[arg-type]
 
     def in_16_bits(self) -> "Recipe":
         """A copy with bfloat16 in place of anything narrower."""

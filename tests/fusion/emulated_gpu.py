@@ -64,7 +64,9 @@ def _kernel(settings):
     return kernel
 
 
-def _attention(calls, q, k, v, bias=None, *, mask=None, scale, is_causal, local_window_size, **rest):
+def _attention(
+    calls, q, k, v, bias=None, *, mask=None, scale, is_causal, local_window_size, **rest
+):
     lengths = rest.get("key_value_seq_lengths")
     dense = [x for x in (bias, mask) if x is not None]
     assert q.dtype == k.dtype == v.dtype and q.dtype in (jnp.bfloat16, jnp.float16)
@@ -74,7 +76,9 @@ def _attention(calls, q, k, v, bias=None, *, mask=None, scale, is_causal, local_
     assert not is_causal or q.shape[1] == k.shape[1]
     assert not local_window_size or (is_causal and not dense and lengths is None)
     given = {"causal": is_causal or None, "window": local_window_size, "lengths": lengths}
-    calls.append({name for name, x in {**given, "bias": bias, "mask": mask}.items() if x is not None})
+    calls.append(
+        {name for name, x in {**given, "bias": bias, "mask": mask}.items() if x is not None}
+    )
     return _kernel((scale, is_causal, local_window_size))(q, k, v, bias, mask, lengths)
 
 
