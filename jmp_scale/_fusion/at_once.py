@@ -18,7 +18,7 @@ from jmp_scale._fusion.program import Program
 from jmp_scale._jaxpr.derivatives import nonzero
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels import primitive
-from jmp_scale._kernels.schedule import Mode, compute, prepare
+from jmp_scale._kernels.schedule import Mode, prepare
 from jmp_scale._kernels.tiles import Span, Tile
 
 _UNTILED = Tile(Span(0, 0), Span(0, 0))
@@ -66,7 +66,7 @@ class LossAtOnce:
         saved, call = prepare(schedule, inputs)
         both = dataclasses.replace(call, mode=Mode.BOTH, live=tuple(live), inexact=tuple(weights))
         zeros = [ad.zeros_like_aval(jax.typeof(t)) for t in live.values()]
-        found = compute(*saved, *zeros, *weights.values(), call=both)
+        found = primitive.fused_p.bind(*saved, *zeros, *weights.values(), call=both)
         results, grads = (
             self.fusion.restored(found[: len(call.schedule.outputs)]),
             found[-len(live) :],

@@ -10,6 +10,7 @@ from jmp_scale._kernels.tiles import Axis, Shape, Tiling
 from jmp_scale._matmul.ops import dot
 
 MIXED = "it mixes its rows"
+_LOOKUP = "it goes through gather"
 
 
 class UnfusableError(Exception):
@@ -65,17 +66,16 @@ def _kept_axes(eqn: Eqn, operand: int) -> dict[int, int]:
 
 
 def _looked_up_axes(eqn: Eqn, operand: int) -> dict[int, int]:
-    """A lookup's result has the axes of its indices, but for the last, among those of a slice."""
+    """A lookup's result has the axes of its indices but the last, and those of a table's slice."""
     numbers, rank = eqn.params["dimension_numbers"], aval_of(eqn.outvars[0]).ndim
-    indexed = [i for i in range(rank) if i not in numbers.offset_dims]
-    return dict(enumerate(indexed)) if operand else {}
-
-
-def _check_lookup(eqn: Eqn, axis: Axis) -> None:
-    """Raises if a block of a lookup's result would need just a block of the table."""
-    numbers = eqn.params["dimension_numbers"]
-    if numbers.operand_batching_dims or axis.index in numbers.offset_dims:
-        raise UnfusableError("it goes through gather")
+    if numbers.operand_batching_dims:
+        raise UnfusableError(_LOOKUP)
+    if operand:
+        return dict(enumerate(i for i in range(rank) if i not in numbers.offset_dims))
+    shape, sizes = aval_of(eqn.invars[0]).shape, eqn.params["slice_sizes"]
+    sliced = (i for i in range(len(shape)) if i not in numbers.collapsed_slice_dims)
+    is_whole = lambda i: sizes[i] == shape[i] and i not in numbers.start_index_map
+    return {i: new for i, new in zip(sliced, numbers.offset_dims, strict=True) if is_whole(i)}
 
 
 def _as_reshape(eqn: Eqn, operand: int, pick: Pick | None) -> list[int] | None:
@@ -105,8 +105,8 @@ def forward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | Non
         if axis.multiple(aval_of(eqn.invars[0]).shape) > 1 or len(cut) < 2:
             raise UnfusableError("it is sliced")
         return Axis(axis.index, len(cut))
-    if eqn.primitive.name == "gather":
-        raise UnfusableError("it goes through gather")
+    if eqn.primitive.name == "gather" and axis.index not in _looked_up_axes(eqn, operand):
+        raise UnfusableError(_LOOKUP)
     if eqn.primitive.name == "concatenate" and axis.index == eqn.params["dimension"]:
         return Axis(axis.index, aval_of(eqn.outvars[0]).shape[axis.index])
     index = _kept_axes(eqn, operand).get(axis.index)
@@ -121,7 +121,8 @@ def backward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | No
         window = cut[axis.window.start : axis.window.stop] if axis.window else cut
         return dataclasses.replace(axis, window=window)
     if eqn.primitive.name == "gather":
-        _check_lookup(eqn, axis)
+        if all(axis.index not in _looked_up_axes(eqn, i).values() for i in range(2)):
+            raise UnfusableError(_LOOKUP)
     if eqn.primitive.name == "concatenate" and axis.index == eqn.params["dimension"]:
         raise UnfusableError("it is joined to another array")
     kept = _kept_axes(eqn, operand).items()

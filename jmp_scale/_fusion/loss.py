@@ -1,6 +1,7 @@
 """Deciding whether a head and its loss are computed in chunks of tokens."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from jmp_scale._fusion import region, tails
@@ -8,13 +9,13 @@ from jmp_scale._fusion.at_once import LossAtOnce
 from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.builder import Builder
 from jmp_scale._fusion.candidates import Candidate
-from jmp_scale._fusion.fused import fusion_of
+from jmp_scale._fusion.fused import Fusion, fusion_of
 from jmp_scale._fusion.graph import Graph
 from jmp_scale._fusion.program import Program
 from jmp_scale._fusion.search import Choice, Dot, Search, longest_axis
 from jmp_scale._fusion.skipping import Blocking
-from jmp_scale._jaxpr.walk import Atom, Var, is_var, size
-from jmp_scale._kernels.blocks import in_groups
+from jmp_scale._jaxpr.walk import Atom, Var, aval_of, is_var, size
+from jmp_scale._kernels.blocks import Group, in_groups
 from jmp_scale._kernels.tiles import Tiling
 from jmp_scale._matmul.ops import dot
 from jmp_scale._precision.recipes import Role
@@ -22,6 +23,7 @@ from jmp_scale._precision.recipes import Role
 _LEAST_LOGITS = 2**20
 # With fewer rows, adding to the head's gradient takes longer than the matmul that does it.
 _LEAST_CHUNKS, _CHUNK_ROWS = 4, 2048
+_MOST_UNROLLED = 8
 
 
 def _row_count(graph: Graph, found: region.Region) -> int:
@@ -33,18 +35,40 @@ def _row_count(graph: Graph, found: region.Region) -> int:
     return lengths.pop()
 
 
+def _chunk_count(head: Dot) -> int:
+    """How many chunks to make of the tokens that one device is likely to have."""
+    x = aval_of(head.eqn.invars[1 - head.weight])
+    mesh = x.sharding.mesh
+    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    wanted = x.size / dot.sizes(head.eqn).depth / devices / _CHUNK_ROWS
+    count = 2 ** round(math.log2(max(wanted, _LEAST_CHUNKS)))
+    return count if devices == 1 else min(count, _MOST_UNROLLED)
+
+
+def _chunks(length: int, count: int) -> tuple[Group, ...]:
+    rows = -(-length // count)
+    if count > _MOST_UNROLLED:
+        return in_groups(length, rows, lambda _: range(0), 1)
+    return tuple(Group(i, min(rows, length - i), 1, range(0)) for i in range(0, length, rows))
+
+
 def _in_chunks(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:
-    builder, length = search.builder(found, heads), _row_count(search.graph, found)
-    eqn, weight = heads[0].eqn, heads[0].weight
-    tokens = size(eqn.invars[1 - weight]) // dot.sizes(eqn).depth
-    count = max(_LEAST_CHUNKS, round(tokens / _CHUNK_ROWS))
+    length, count = _row_count(search.graph, found), _chunk_count(heads[0])
     # If possible a chunk is every `count`th row, which leaves a sharded axis as it is.
     length = count if length % count == 0 else length
-    builder.retile = lambda at: Tiling(at.row and dataclasses.replace(at.row, length=length))
-    groups = in_groups(length, -(-length // count), lambda _: range(0), 1)
-    note = f"loss in {sum(group.trips for group in groups)} chunks"
-    fusion = fusion_of(builder.build(), Blocking(groups))
-    return Choice(fusion, found.eqns, builder.inputs, found.outputs, heads, note)
+
+    def chunked(dots: Sequence[Dot], count: int) -> tuple[Fusion, list[Atom]]:
+        builder = search.builder(found, dots)
+        builder.retile = lambda at: Tiling(at.row and dataclasses.replace(at.row, length=length))
+        return fusion_of(builder.build(), Blocking(_chunks(length, count))), builder.inputs
+
+    # In float32, the matmul itself adds each chunk's gradient to the sum. Devices exchange it narrow.
+    fusion, inputs = chunked([head.with_wide_result(Role.WEIGHT) for head in heads], count)
+    spread = chunked(heads, min(count, _MOST_UNROLLED))[0].schedule
+    schedule = dataclasses.replace(fusion.schedule, spread=spread)
+    note = f"loss in {sum(group.trips for group in schedule.groups)} chunks"
+    runner = dataclasses.replace(fusion, schedule=schedule)
+    return Choice(runner, found.eqns, inputs, found.outputs, heads, note)
 
 
 def _tail_program(graph: Graph, tail: tails.Tail, outputs: list[Var]) -> tuple[Program, list[Atom]]:
@@ -96,8 +120,7 @@ def choose(search: Search, candidate: Candidate) -> Choice | None:
         return None
     if search.options.recompute == "off":
         raise UnfusableError("recompute='off' keeps its logits")
-    # In float32, the matmul itself adds each chunk's gradient to the sum.
-    heads = [head.with_wide_result(Role.WEIGHT) for head in candidate.scores]
+    heads = candidate.scores
     ways = {
         x.eqn: [Tiling(longest_axis(x.eqn, 1 - x.weight), longest_axis(x.eqn, x.weight))]
         for x in heads

@@ -121,6 +121,8 @@ def run_node(node: Node, tile: Tile, args: list[Value]) -> Value:
         cut = {axis.index for axis in node.tiling if axis}
         for key, bounds in (("start_indices", [0] * len(shape)), ("limit_indices", shape)):
             params[key] = tuple(bounds[i] if i in cut else n for i, n in enumerate(params[key]))
+    if op.name == "gather":
+        params["slice_sizes"] = tuple(map(min, params["slice_sizes"], args[0].shape))
     result = op.bind(*args, **params)
     for axis, span in zip(node.tiling, tile, strict=True):
         if op.name == "iota" and axis and axis.index == params["dimension"]:

@@ -38,11 +38,13 @@ def _is_linear(eqn: Eqn, dependent: Container[Var]) -> bool:
     """Whether an equation's derivative in its `dependent` operands is independent of them."""
     name = eqn.primitive.name
     places = [i for i, v in enumerate(eqn.invars) if is_var(v) and v in dependent]
-    if name not in {*_LINEAR, "mul", "div", "select_n"} or not _is_float(eqn.outvars[0]):
+    if name not in {*_LINEAR, "mul", "div", "gather", "select_n"} or not _is_float(eqn.outvars[0]):
         return False
     if name in p.SUMS and len(places) < len(eqn.invars) and not aval_of(eqn.outvars[0]).shape:
         return False  # What is added may be another loss.
-    rules = {"mul": len(places) == 1, "div": places == [0], "select_n": 0 not in places}
+    if name in ("div", "gather"):
+        return places == [0]
+    rules = {"mul": len(places) == 1, "select_n": 0 not in places}
     return rules.get(name, True)
 
 

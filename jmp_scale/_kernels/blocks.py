@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import jax
@@ -140,27 +140,30 @@ def over_blocks(
     args: list[Value],
     inputs: Sequence[Tiling],
     outputs: Sequence[Tiling],
-    scaled: bool = False,
+    free: Container[int] = (),
+    narrow: Container[int] = (),
 ) -> list[Value]:
     """Runs `block` on each block. Results with rows are joined, and the others summed in float32.
 
-    `scaled` says that the summed results come from scaled matmuls. They get no barrier, so that XLA
-    can multiply them by their scales as it adds them.
+    Summed results that are `free` get no barrier. XLA can then multiply them by their scales as it
+    adds them, and reduce them over the devices once. `narrow` ones are summed in their own dtype,
+    as the devices then exchange them in it.
     """
     # XLA all-reduces a weight's gradient once after a loop, but once for each unrolled block.
     if Tiling() not in outputs or all(jax.typeof(x).sharding.mesh.size <= 1 for x in args):
         groups = [single for group in groups for single in _unrolled(group)]
     by_group: list[list[Value]] = []
+    first = next((i for i, tiling in enumerate(inputs) if tiling.row), 0)
     # The last rows read the most keys. They go first, while few results wait to be joined.
     for group in reversed(groups):
         if by_group:  # XLA would otherwise work on several blocks at once, and hold them all.
-            done = {i: x for i, x in enumerate(by_group[0]) if outputs[i].row or not scaled}
-            done, first = lax.optimization_barrier((done, args[0]))
+            done = {i: x for i, x in enumerate(by_group[0]) if outputs[i].row or i not in free}
+            done, waiting = lax.optimization_barrier((done, args[first]))
             by_group[0] = [done.get(i, x) for i, x in enumerate(by_group[0])]
-            args = [first, *args[1:]]
+            args = [*args[:first], waiting, *args[first + 1 :]]
         by_group.insert(0, _run_group(block, group, args, inputs, outputs))
     results = []
-    for tiling, parts in zip(outputs, zip(*by_group, strict=True), strict=True):
+    for i, (tiling, parts) in enumerate(zip(outputs, zip(*by_group, strict=True), strict=True)):
         pairs = [
             (_padded(x, tiling.key, group.keys), group.rows * group.trips)
             for x, group in zip(parts, groups, strict=True)
@@ -168,5 +171,6 @@ def over_blocks(
         if tiling.row:
             results.append(_along(tiling.row, jnp.concatenate, *pairs))
         else:
-            results.append(functools.reduce(operator.add, (widen(x) for x, _ in pairs)))
+            terms = (x if i in narrow else widen(x) for x, _ in pairs)
+            results.append(functools.reduce(operator.add, terms))
     return results

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jmp_scale._common.trees import is_inexact
 from jmp_scale._jaxpr.derivatives import nonzero, with_zeros
 from jmp_scale._jaxpr.walk import Aval, Value
+from jmp_scale._kernels import partition
 from jmp_scale._kernels.blocks import over_blocks
 from jmp_scale._kernels.schedule import Call, Mode, Schedule, compute, prepare
 from jmp_scale._matmul.primitive import MappedAxis
@@ -51,7 +52,10 @@ def _lower(
     for kernel in (each for each in kernels if each.platform == platform):
         if (results := kernel.lower(context, fun, *args)) is not None:
             return results
-    return mlir.lower_fun(functools.partial(compute, call=call))(context, *args)
+    spread = None if partition.is_local(context) else call.schedule.spread
+    call = dataclasses.replace(call, schedule=spread or call.schedule)
+    blocks = functools.partial(compute, call=call, is_spread=spread is not None)
+    return mlir.lower_fun(blocks)(context, *args)
 
 
 for _platform in (None, "cuda", "tpu"):
@@ -94,7 +98,7 @@ def _batch(
         results = fused_p.bind(*args, call=call)
         return results, [None] * len(results)
     # Each example of a backward pass has gradients of its own, even for an input that all share.
-    shared = call.saved if call.mode is Mode.BACKWARD else len(args)
+    shared = call.saved if call.mode in (Mode.BACKWARD, Mode.BOTH) else len(args)
     level = tuple(dim is not None or i >= shared for i, dim in enumerate(dims))
     args = [
         batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if is_mapped else x

@@ -45,6 +45,8 @@ class Schedule:
       rounded: For each input that can be rounded once for all blocks, the matmul that reads it
         and which operand it is.
       kernels: What some platforms run instead.
+      spread: What runs instead on several devices. XLA gathers a sharded weight, and
+        reduces its gradient, in each trip of a loop, but only once for unrolled blocks.
       sums: How many of the last results only a kernel's backward pass reads.
       kept: How many of the last inputs are the forward pass's own results. The blocks do not read
         them: a logit that is computed again may be rounded differently, and could then exceed the
@@ -57,6 +59,7 @@ class Schedule:
     outputs: tuple[Tiling, ...]
     rounded: tuple[tuple[Spec, int] | None, ...]
     kernels: tuple[Kernel, ...] = ()
+    spread: "Schedule | None" = None
     sums: int = 0
     kept: int = 0
 
@@ -169,7 +172,9 @@ def _in_result_dtype(grad: Value, consumer: tuple[Spec, int] | None) -> Value:
     return grad.astype(spec.recipe.product(spec.roles[side]).result)
 
 
-def compute(*args: Value, call: Call, kernel: Attend | None = None) -> list[Value]:
+def compute(
+    *args: Value, call: Call, kernel: Attend | None = None, is_spread: bool = False
+) -> list[Value]:
     count = len(call.schedule.inputs) - call.schedule.kept
     if kernel:
         whole = lambda xs: kernel([*map(wide, xs[:count])], xs[count:])
@@ -178,16 +183,21 @@ def compute(*args: Value, call: Call, kernel: Attend | None = None) -> list[Valu
         args = *map(lax.optimization_barrier, args[: call.saved]), *args[call.saved :]
     on_tile = lambda tile: lambda xs: call.schedule.block(tile, xs[:count])
     block = lambda tile, parts: _on_block(call, on_tile(tile), parts)
-    results = over_blocks(
-        block, call.schedule.groups, list(args), *call.tilings(), any(call.scaled)
-    )
+    inputs, outputs = call.tilings()
+    gives_gradients = call.mode in (Mode.BACKWARD, Mode.BOTH)
+    gradients = range(len(outputs) - len(call.live), len(outputs)) if gives_gradients else ()
+    free = gradients if is_spread or any(call.scaled) else ()
+    narrow = gradients if is_spread else ()
+    results = over_blocks(block, call.schedule.groups, list(args), inputs, outputs, free, narrow)
     return _in_tangent_dtypes(call, args, results)
 
 
 def _in_tangent_dtypes(call: Call, args: Sequence[Value], results: list[Value]) -> list[Value]:
-    if call.mode is not Mode.BACKWARD:
+    if call.mode not in (Mode.BACKWARD, Mode.BOTH):
         return results
-    return [x.astype(like.dtype) for x, like in zip(results, args[call.saved :], strict=False)]
+    first = len(results) - len(call.live)
+    pairs = zip(results[first:], args[call.saved :], strict=False)
+    return [*results[:first], *(x.astype(like.dtype) for x, like in pairs)]
 
 
 def prepare(schedule: Schedule, inputs: Sequence[Value]) -> tuple[list[Value], Call]:

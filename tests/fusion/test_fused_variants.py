@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from tests.fusion.fused import assert_like_float32, notes, tiny_blocks  # noqa: F401
-from tests.autocast.test_losses import SPELLINGS
+from tests.fusion.test_losses import SPELLINGS
 from tests.helpers import normal
 
 pytestmark = pytest.mark.usefixtures("tiny_blocks")
