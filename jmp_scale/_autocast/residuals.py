@@ -22,7 +22,7 @@ from jmp_scale._precision.recipes import Role
 
 # A value is not recomputed if that reads more bytes than this for each of its elements. Otherwise
 # every layer would add up the whole residual stream again.
-_MOST_BYTES_READ = 5
+_MOST_BYTES_READ = 7
 # Saving a value that a fusion would have kept in registers also costs its writing.
 _WRITE_PENALTY = 1.25
 # A smaller weight's narrow copy is saved, as a second cast would cost a kernel and save nothing.

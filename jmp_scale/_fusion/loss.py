@@ -45,10 +45,12 @@ def _chunk_count(head: Dot) -> int:
     return count if devices == 1 else min(count, _MOST_UNROLLED)
 
 
-def _chunks(length: int, count: int) -> tuple[Group, ...]:
-    rows = -(-length // count)
-    if count > _MOST_UNROLLED:
-        return in_groups(length, rows, lambda _: range(0), 1)
+def _in_a_loop(length: int, count: int) -> tuple[Group, ...]:
+    return in_groups(length, -(-length // count), lambda _: range(0), 1)
+
+
+def _unrolled(length: int, count: int) -> tuple[Group, ...]:
+    rows = -(-length // min(count, _MOST_UNROLLED))
     return tuple(Group(i, min(rows, length - i), 1, range(0)) for i in range(0, length, rows))
 
 
@@ -57,14 +59,15 @@ def _in_chunks(search: Search, found: region.Region, heads: Sequence[Dot]) -> Ch
     # If possible a chunk is every `count`th row, which leaves a sharded axis as it is.
     length = count if length % count == 0 else length
 
-    def chunked(dots: Sequence[Dot], count: int) -> tuple[Fusion, list[Atom]]:
+    def chunked(dots: Sequence[Dot], groups: tuple[Group, ...]) -> tuple[Fusion, list[Atom]]:
         builder = search.builder(found, dots)
         builder.retile = lambda at: Tiling(at.row and dataclasses.replace(at.row, length=length))
-        return fusion_of(builder.build(), Blocking(_chunks(length, count))), builder.inputs
+        return fusion_of(builder.build(), Blocking(groups)), builder.inputs
 
-    # In float32, the matmul itself adds each chunk's gradient to the sum. Devices exchange it narrow.
-    fusion, inputs = chunked([head.with_wide_result(Role.WEIGHT) for head in heads], count)
-    spread = chunked(heads, min(count, _MOST_UNROLLED))[0].schedule
+    # In float32, the matmul itself adds a chunk's gradient to the sum. Devices exchange it narrow.
+    wide = [head.with_wide_result(Role.WEIGHT) for head in heads]
+    fusion, inputs = chunked(wide, _in_a_loop(length, count))
+    spread = chunked(heads, _unrolled(length, count))[0].schedule
     schedule = dataclasses.replace(fusion.schedule, spread=spread)
     note = f"loss in {sum(group.trips for group in schedule.groups)} chunks"
     runner = dataclasses.replace(fusion, schedule=schedule)
