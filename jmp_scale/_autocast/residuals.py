@@ -74,6 +74,24 @@ def _compares_floats(eqn: Eqn) -> bool:
     return is_comparison and jnp.issubdtype(walk.aval_of(eqn.invars[0]).dtype, jnp.inexact)
 
 
+def _is_mean_square(eqn: Eqn, producers: Mapping[Var, Eqn]) -> bool:
+    """Whether this sums squares along the last axis, as a normalization does.
+
+    The backward pass reduces the same rows in any case. Where the sum is not saved, XLA reads them
+    once in the forward pass, and not twice. The maxima of scaled matmuls prevent that.
+    """
+    if (
+        walk.kind(eqn) != "reduce_sum"
+        or not is_var(eqn.invars[0])
+        or eqn.invars[0] not in producers
+    ):
+        return False
+    is_last = tuple(eqn.params["axes"]) == (walk.aval_of(eqn.invars[0]).ndim - 1,)
+    squared = producers[eqn.invars[0]]
+    is_product = walk.kind(squared) == "mul" and squared.invars[0] is squared.invars[1]
+    return is_last and (is_product or walk.kind(squared) in ("square", "integer_pow"))
+
+
 def _saved_bytes(var: Var) -> float:
     return max(nbytes(var), 1) / (1 if masks.packed_axis(var) is None else 8)
 
@@ -81,10 +99,12 @@ def _saved_bytes(var: Var) -> float:
 def _recomputable(eqns: Sequence[Eqn], settings: Settings) -> list[Eqn]:
     matmuls = _expanding(eqns) if settings.recompute == "matmuls" else set()
     reads: dict[Var, dict[Var, float]] = {}  # The bytes of each stored value that a fusion reads.
+    producers = {v: eqn for eqn in eqns for v in eqn.outvars}
+    is_scaled = settings.recipe is not None and settings.recipe.scaled
     found = []
     for eqn in eqns:
         inputs = list(filter(is_var, eqn.invars))
-        if eqn in matmuls:
+        if eqn in matmuls or (_is_mean_square(eqn, producers) and not is_scaled):
             found.append(eqn)
         if not _is_fusible(eqn) or _is_kept_by_name(eqn, settings) or _compares_floats(eqn):
             continue
@@ -100,18 +120,23 @@ def _recomputable(eqns: Sequence[Eqn], settings: Settings) -> list[Eqn]:
     return found
 
 
-def _saves_weights(settings: Settings) -> bool:
+def _saves_weights(settings: Settings, is_in_loop: bool) -> bool:
     """Whether the weights' narrow copies are saved, and not cast again from float32.
 
-    A one-byte copy that serves both passes costs less than reading the float32 weight again.
+    A one-byte copy that serves both passes costs less than reading the float32 weight again. In a
+    loop it costs more, as it is copied into a stack and out of it.
     """
     quantizer = settings.recipe.forward.operands[Role.WEIGHT] if settings.recipe else None
     is_shared = quantizer is not None and quantizer.bytes == 1 and quantizer.group == "tensor"
-    return is_shared and settings.recompute != "matmuls"
+    return is_shared and not is_in_loop and settings.recompute != "matmuls"
 
 
 def choose(
-    eqns: Sequence[Eqn], needed: Sequence[Var], weights: set[Var], settings: Settings
+    eqns: Sequence[Eqn],
+    needed: Sequence[Var],
+    weights: set[Var],
+    settings: Settings,
+    is_in_loop: bool,
 ) -> list[Var]:
     """The values to save, from which the backward pass can get all that are `needed`.
 
@@ -120,12 +145,14 @@ def choose(
       needed: What the derivative reads of it.
       weights: Inputs that stay in memory in any case.
       settings: They give the `recompute` level and the names to `keep`.
+      is_in_loop: Whether the equations are the body of a loop or a checkpoint.
     """
     recomputed = needed_for(_recomputable(eqns, settings), needed)
     sources = free_variables(recomputed, needed)
     is_kernel = lambda eqn: not _is_fusible(eqn) and walk.kind(eqn) not in p.REDUCTIONS
     written = {*sources, *(v for e in filter(is_kernel, eqns) for v in e.invars if is_var(v))}
-    free = {v for v in weights if nbytes(v) >= _LARGE_WEIGHT and not _saves_weights(settings)}
+    recast = () if _saves_weights(settings, is_in_loop) else weights
+    free = {v for v in recast if nbytes(v) >= _LARGE_WEIGHT}
     free.update(eqn.outvars[0] for eqn in eqns if _is_kept_by_name(eqn, settings))
     costs = {
         v: 0 if v in free else _saved_bytes(v) * (1 if v in written else _WRITE_PENALTY)

@@ -17,6 +17,7 @@ from jax import lax
 
 from jmp_scale._autocast import masks, residuals
 from jmp_scale._autocast.settings import Settings
+from jmp_scale._autocast.siblings import Siblings
 from jmp_scale._jaxpr import derivatives, picks, primitives as p, walk
 from jmp_scale._jaxpr.derivatives import ByPosition
 from jmp_scale._jaxpr.inline import inline, is_plain_jit
@@ -125,9 +126,16 @@ def _linearized(
     return jax.make_jaxpr(both)(args, tangents)
 
 
-def _apply_linear(producers: Producers, eqn: Eqn, args: list[Value]) -> list[Value]:
-    pick = picks.find(eqn, producers)
-    return [pick(*args).reshape(walk.aval_of(eqn.outvars[0]).shape)] if pick else bind(eqn, args)
+def _run_linear(env: Env, eqns: Sequence[Eqn], linear: set[Var], producers: Producers) -> None:
+    siblings = Siblings(eqns, linear)
+
+    def apply(eqn: Eqn, args: list[Value]) -> list[Value]:
+        pick = picks.find(eqn, producers)
+        if pick:
+            return [pick(*args).reshape(walk.aval_of(eqn.outvars[0]).shape)]
+        return bind(eqn, siblings.operands(eqn, args))
+
+    env.run(eqns, apply)
 
 
 def _run_linearized(
@@ -150,7 +158,7 @@ def _run_linearized(
     tangents_out = {i: v for i, v in pairs if is_var(v) and v in linear_vars}
 
     needed = [v for v in free_variables(linear) if v not in linear_vars]
-    saved = residuals.choose(forward, needed, resident, settings)
+    saved = residuals.choose(forward, needed, resident, settings, prevents_cse)
     recomputed = needed_for(forward, needed, known=saved)
     env.run(needed_for(forward, [*results, *saved]))
     packed = {v: axis for v in saved if (axis := masks.packed_axis(v)) is not None}
@@ -164,7 +172,7 @@ def _run_linearized(
             env[var] = lax.optimization_barrier(env[var]) if walk.size(var) > 1 else env[var]
         env.update((v, masks.unpack(env[v], axis)) for v, axis in packed.items())
         env.run(recomputed)
-        env.run(linear, functools.partial(_apply_linear, {v: e for e in eqns for v in e.outvars}))
+        _run_linear(env, linear, linear_vars, {v: e for e in eqns for v in e.outvars})
         return env.read(tangents_out.values())
 
     values = checkpointed(backward, [*stored, *tangents.values()])

@@ -120,9 +120,9 @@ def backward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | No
     if (cut := _sliced_range(eqn, axis)) is not None:
         window = cut[axis.window.start : axis.window.stop] if axis.window else cut
         return dataclasses.replace(axis, window=window)
-    if eqn.primitive.name == "gather":
-        if all(axis.index not in _looked_up_axes(eqn, i).values() for i in range(2)):
-            raise UnfusableError(_LOOKUP)
+    is_from = lambda operand: axis.index in _looked_up_axes(eqn, operand).values()
+    if eqn.primitive.name == "gather" and not (is_from(0) or is_from(1)):
+        raise UnfusableError(_LOOKUP)
     if eqn.primitive.name == "concatenate" and axis.index == eqn.params["dimension"]:
         raise UnfusableError("it is joined to another array")
     kept = _kept_axes(eqn, operand).items()

@@ -18,7 +18,7 @@ from jmp_scale._jaxpr.walk import Atom, Var, aval_of, is_var, size
 from jmp_scale._kernels.blocks import Group, in_groups
 from jmp_scale._kernels.tiles import Tiling
 from jmp_scale._matmul.ops import dot
-from jmp_scale._precision.recipes import Role
+from jmp_scale._precision.recipes import Role, with_scaling
 
 _LEAST_LOGITS = 2**20
 # With fewer rows, adding to the head's gradient takes longer than the matmul that does it.
@@ -54,6 +54,14 @@ def _unrolled(length: int, count: int) -> tuple[Group, ...]:
     return tuple(Group(i, min(rows, length - i), 1, range(0)) for i in range(0, length, rows))
 
 
+def _with_16_bit_gradient(head: Dot) -> Dot:
+    """A scaled matmul cannot add to a sum, and a pass that does costs more than 8 bits save."""
+    if head.spec is None:
+        return head
+    recipe = head.spec.recipe
+    return head.using(dataclasses.replace(recipe, weight_grad=recipe.in_16_bits().weight_grad))
+
+
 def _in_chunks(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:
     length, count = _row_count(search.graph, found), _chunk_count(heads[0])
     # If possible a chunk is every `count`th row, which leaves a sharded axis as it is.
@@ -65,6 +73,7 @@ def _in_chunks(search: Search, found: region.Region, heads: Sequence[Dot]) -> Ch
         return fusion_of(builder.build(), Blocking(groups)), builder.inputs
 
     # In float32, the matmul itself adds a chunk's gradient to the sum. Devices exchange it narrow.
+    heads = list(map(_with_16_bit_gradient, heads))
     wide = [head.with_wide_result(Role.WEIGHT) for head in heads]
     fusion, inputs = chunked(wide, _in_a_loop(length, count))
     spread = chunked(heads, _unrolled(length, count))[0].schedule
@@ -93,27 +102,22 @@ def _at_once(search: Search, tail: tails.Tail, heads: Sequence[Dot]) -> Choice:
     return Choice(runner, eqns, [*chunks.inputs, *others], outputs, heads, chunks.note)
 
 
-def _obstacle(search: Search, heads: Sequence[Dot]) -> str:
-    """Why the gradients must wait for the backward pass, or "" if they need not."""
-    if search.frame.is_in_loop:
-        return "it is in a loop"  # Which would stack the head's gradient for every trip.
-    recipes = (head.spec.recipe for head in heads if head.spec)
-    if any(not x.scaled and "float16" in (each.element for each in x.products) for x in recipes):
-        return "float16 needs the loss scale"
-    return ""
+def _with_own_scales(head: Dot) -> Dot:
+    """The loss scale comes too late for gradients in float16, so each matmul finds its own."""
+    if head.spec is None or all(x.element != "float16" for x in head.spec.recipe.products):
+        return head
+    return head if head.spec.recipe.scaled else head.using(with_scaling(head.spec.recipe, True, 0))
 
 
 def _fused(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:
-    reason = _obstacle(search, heads)
     try:
-        tail = None if reason else tails.find(search.graph, found, search.taken)
-        if tail:
-            return _at_once(search, tail, heads)
+        if search.frame.is_in_loop:  # It would keep the head's gradient for every trip.
+            raise UnfusableError("it is in a loop")
+        tail = tails.find(search.graph, found, search.taken)
+        return _at_once(search, tail, list(map(_with_own_scales, heads)))
     except UnfusableError as error:
-        reason = str(error)
-    choice = _in_chunks(search, found, heads)
-    reason = reason or "no weighted sum of its rows follows"
-    return choice._replace(note=f"{choice.note}, computed twice: {reason}")
+        choice = _in_chunks(search, found, heads)
+        return choice._replace(note=f"{choice.note}, computed twice: {error}")
 
 
 def choose(search: Search, candidate: Candidate) -> Choice | None:

@@ -15,7 +15,7 @@ from jmp_scale._kernels.tiles import Axis
 from jmp_scale._matmul.ops import dot
 from jmp_scale._matmul.primitive import holds_matmul
 from jmp_scale._matmul.spec import Spec
-from jmp_scale._precision.recipes import Role
+from jmp_scale._precision.recipes import Recipe, Role
 
 UNTOUCHED = "untouched"  # As `fuse`: unlike "off", it does not even keep the scores wide.
 
@@ -40,10 +40,11 @@ class Dot:
 
     def with_wide_result(self, result: Role = Role.OUTPUT) -> "Dot":
         """A copy that does not round one of its three products."""
-        if self.spec is None:
-            return self
-        spec = dataclasses.replace(self.spec, recipe=self.spec.recipe.with_wide_result(result))
-        return dataclasses.replace(self, spec=spec)
+        return self.using(self.spec.recipe.with_wide_result(result)) if self.spec else self
+
+    def using(self, recipe: Recipe) -> "Dot":
+        assert self.spec
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, recipe=recipe))
 
 
 class Options(NamedTuple):

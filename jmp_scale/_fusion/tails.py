@@ -48,7 +48,7 @@ def _is_linear(eqn: Eqn, dependent: Container[Var]) -> bool:
     return rules.get(name, True)
 
 
-def find(graph: Graph, found: Region, taken: Container[Var]) -> Tail | None:
+def find(graph: Graph, found: Region, taken: Container[Var]) -> Tail:
     """Grows a region by what works on each row, until the rest of the way is linear."""
     tilings, linear = dict(found.tilings), set[Var]()
     following = [e for e in graph.after(found.outputs, lambda _: True) if e not in found.eqns]
@@ -66,7 +66,7 @@ def find(graph: Graph, found: Region, taken: Container[Var]) -> Tail | None:
             linear.add(eqn.outvars[0])
     totals = [v for eqn in following for v in eqn.outvars if v in linear and not aval_of(v).shape]
     if not totals:
-        return None
+        raise UnfusableError("no weighted sum of its rows follows")
     # A function that returns more than its loss returns that first.
     first = {v for eqn in graph.before(graph.outvars[:1]) for v in eqn.outvars}
     total = max(reversed(totals), key=first.__contains__)

@@ -1,6 +1,7 @@
 """The masks and biases that a region's scores meet, as arrays in a kernel's layout."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -35,7 +36,7 @@ class Term:
         cls, program: Program, route: Sequence[int], layout: Layout, constant: Sequence[int] = ()
     ) -> "Term":
         nodes, varies = program.nodes, varying.of_node(program, route[0], constant)
-        for source, node in zip(route, route[1:], strict=False):
+        for source, node in itertools.pairwise(route):
             varies = varying.through(nodes[node], nodes[source], varies)
         shape = [nodes[route[-1]].aval.shape[i] for i in layout.order]
         moved = tuple(varies[i] for i in layout.order)

@@ -171,6 +171,6 @@ def over_blocks(
         if tiling.row:
             results.append(_along(tiling.row, jnp.concatenate, *pairs))
         else:
-            terms = (x if i in narrow else widen(x) for x, _ in pairs)
+            terms = (x if i in narrow else widen(x) for x, _ in reversed(pairs))  # As they ran.
             results.append(functools.reduce(operator.add, terms))
     return results

@@ -11,7 +11,8 @@ from jmp_scale._matmul.backends import Backend, block_scaled
 from jmp_scale._matmul.backends.reference import Kernel
 from jmp_scale._matmul.ops import bilinear
 from jmp_scale._matmul.rounding import Operand, decode, quantize, result_scales
-from jmp_scale._matmul.spec import Spec
+from jmp_scale._matmul.spec import RESULT, Spec
+from jmp_scale._precision.recipes import Role
 
 
 def multiply(
@@ -28,10 +29,11 @@ def multiply(
     jaxpr = bilinear.trace(spec.op, *map(jax.typeof, (a, b, *groups)))
     env = Env.of(jaxpr, (a, b, *groups))
     eqns: list[Eqn] = jaxpr.eqns
+    is_gradient = spec.roles[RESULT] != Role.OUTPUT
     for eqn, consumer in itertools.zip_longest(eqns, eqns[1:]):
         args = env.read(eqn.invars)
         if eqn.primitive.name in MATMULS:
-            kernel = Kernel(eqn, spec.product, consumer, tuple(args[2:]))
+            kernel = Kernel(eqn, spec.product, consumer, tuple(args[2:]), is_gradient)
             env[eqn.outvars[0]] = backend(kernel, *args[:2])
         else:
             env.write(eqn.outvars, bind(eqn, args))

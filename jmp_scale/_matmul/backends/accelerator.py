@@ -28,4 +28,6 @@ def multiply(kernel: Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
     precision = None if product.fast_accumulation else HIGHEST
     dtype = jnp.dtype(product.result)
     result = kernel.run(a, b, preferred_element_type=dtype, precision=precision)
+    if kernel.is_gradient:  # No second pass must agree with it, and the matmul can add to it.
+        return result.astype(product.result)
     return rounded(result, product.result)

@@ -20,6 +20,7 @@ class Kernel(NamedTuple):
     product: Product
     consumer: Eqn | None  # The equation that moves the result's axes, if there is one.
     groups: tuple[jax.Array, ...] = ()  # The group sizes of a ragged product.
+    is_gradient: bool = False
 
     def run(self, a: jax.Array, b: jax.Array, **changes: object) -> jax.Array:
         """The equation on these operands, with some parameters changed."""
