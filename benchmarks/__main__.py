@@ -12,6 +12,7 @@ from benchmarks.harness import hardware
 NAMES = (
     "update",
     "step",
+    "versus_expert",
     "compiled",
     "formats",
     "attention",

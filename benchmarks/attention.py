@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from benchmarks import compiled, models
-from benchmarks.compiled import BY_HAND, EXPERT, GIB, TRANSFORMERS, pair, verdict
+from benchmarks.compiled import BY_HAND, EXPERT, GIB, TRANSFORMERS, verdict
 from benchmarks.harness import cold, show
 from jmp_scale._targets.compilers import missing_compiler
 from jmp_scale._targets.devices import named
@@ -18,23 +18,12 @@ from jmp_scale._targets.devices import named
 TARGET, COMPILE_TIME = "h100", 2.0
 CONTENDERS = ("float32", BY_HAND, EXPERT, "bfloat16")
 LENGTHS = (2048, 8192, 32768)
-# Neighbours are at most 12.5% apart, and the expert's blocks divide them all.
+# Neighbours are at most 12.5% apart.
 CONTEXTS = sorted({n << shift for n in range(8, 16) for shift in range(11, 18)})
 
 
 def layer(contender, context):
     return compiled.gradient(models.CausalLayer(context=context), contender, TARGET)
-
-
-def expert():
-    lines = []
-    for name in (*TRANSFORMERS, "CausalLayer"):
-        reports = {c: compiled.gradient(models.MODELS[name](), c, TARGET) for c in CONTENDERS}
-        for contender, report in reports.items():
-            over = pair(compiled.ratios(report, reports[BY_HAND]))
-            lines.append((name, contender, over, *compiled.costs(report)))
-    header = ("model", "", "over by hand", "temporary GiB", "moved GiB", "roofline ms")
-    show("expert: a gradient's temporary memory / bytes moved (compiled, not run)", header, lines)
 
 
 def growth():
@@ -104,7 +93,7 @@ def compile_time():
     show("compile_time: CPU seconds to trace, lower and compile a gradient", header, lines)
 
 
-PARTS = {part.__name__: part for part in (expert, growth, longest, collectives, compile_time)}
+PARTS = {part.__name__: part for part in (growth, longest, collectives, compile_time)}
 
 
 def main(parts=tuple(PARTS)):

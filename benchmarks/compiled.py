@@ -71,7 +71,7 @@ ROWS = {
         Row("h100", "Unrolled", "bfloat16", BY_HAND, 0.55, recompute="matmuls"),
         Row("h100", "CausalLayer", "bfloat16", BY_HAND, 0.35, 1.05),
         Row("h100", "ResNet", "bfloat16", BY_HAND, 1.2, 1.1),
-        *(Row("h100", name, "bfloat16", BY_HAND) for name in OTHERS),
+        Row("h100", "UNet", "bfloat16", BY_HAND, moved=1.1),
     ],
     "tpu": [Row("v5p", "Unrolled", "bfloat16", BY_HAND, 0.7, 0.7)],
     "float16": [

@@ -4,6 +4,8 @@
 other fields are sizes, and `small` gives a version that compiles in seconds.
 """
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -195,37 +197,70 @@ class ResNet(ImageModel):
 class EncoderBlock(nn.Module):
     heads: int
     dtype: DTypeLike | None
+    attention: Callable
 
     @nn.compact
-    def __call__(self, x):
+    def __call__(self, x, mask):
         width, dtype = x.shape[-1], self.dtype
-        attention = nn.MultiHeadDotProductAttention(self.heads, dtype=dtype)
-        x = x + attention(nn.LayerNorm(dtype=dtype)(x))
+        attend = nn.MultiHeadAttention(self.heads, dtype=dtype, attention_fn=self.attention)
+        x = x + attend(nn.LayerNorm(dtype=dtype)(x), mask=mask)
         hidden = nn.gelu(nn.Dense(4 * width, dtype=dtype)(nn.LayerNorm(dtype=dtype)(x)))
         return x + nn.Dense(width, dtype=dtype)(hidden)
 
 
-class VisionTransformer(ImageModel):
-    """Four layers of ViT-B/16's shape, with biases, layer norms and no mask."""
+def _encoded(model, x, mask=None):
+    """Adds positions, and runs the model's blocks and its last norm."""
+    x = x + model.param("places", nn.initializers.normal(0.02), x.shape[1:]).astype(x.dtype)
+    block, heads = model.block(EncoderBlock), model.width // model.head_width
+    for i in range(model.layers):
+        x = block(heads, model.dtype, model.attention, name=f"b{i}")(x, mask)
+    return nn.LayerNorm(dtype=model.dtype)(x)
 
-    size: int = 256
+
+def _classified(model, x):
+    logits = nn.Dense(model.classes, dtype=model.dtype, name="head")(x.mean(1))
+    return cross_entropy(logits, jnp.arange(len(x)) % model.classes)
+
+
+class VisionTransformer(ImageModel):
+    """ViT-B/16's shape, with biases, layer norms and no mask. It has 196 tokens."""
+
+    size: int = 224
     channels: int = 3
     patch: int = 16
-    layers: int = 4
+    layers: int = 12
     width: int = 768
     head_width: int = 64
     classes: int = 1000
+    attention: Callable = nn.dot_product_attention
 
     @nn.compact
     def __call__(self, images):
         x = nn.Conv(self.width, (self.patch,) * 2, self.patch, dtype=self.dtype)(images)
-        x = x.reshape(len(x), -1, self.width)
-        x = x + self.param("places", nn.initializers.normal(0.02), x.shape[1:]).astype(x.dtype)
-        for i in range(self.layers):
-            x = self.block(EncoderBlock)(self.width // self.head_width, self.dtype, name=f"b{i}")(x)
-        pooled = jnp.mean(nn.LayerNorm(dtype=self.dtype)(x), 1)
-        logits = nn.Dense(self.classes, dtype=self.dtype, name="head")(pooled)
-        return cross_entropy(logits, jnp.arange(len(x)) % self.classes)
+        return _classified(self, _encoded(self, x.reshape(len(x), -1, self.width)))
+
+
+class Encoder(Model):
+    """BERT-base's shape, on rows that are padded with the token 0."""
+
+    layers: int = 12
+    width: int = 768
+    head_width: int = 64
+    vocabulary: int = 30522
+    classes: int = 8
+    batch_size: int = 32
+    context: int = 512
+    attention: Callable = nn.dot_product_attention
+
+    @nn.nowrap
+    def batch(self):
+        return jax.ShapeDtypeStruct((self.batch_size, self.context), jnp.int32)
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(tokens)
+        mask = nn.make_attention_mask(tokens > 0, tokens > 0)
+        return _classified(self, _encoded(self, x, mask) * (tokens > 0)[..., None])
 
 
 class DoubleConv(nn.Module):
@@ -263,7 +298,7 @@ class UNet(ImageModel):
 
 MODELS = {
     cls.__name__: cls
-    for cls in (Unrolled, Scanned, MixtureOfExperts, CausalLayer, ResNet, VisionTransformer, UNet)
+    for cls in (Unrolled, Scanned, MixtureOfExperts, CausalLayer, ResNet, VisionTransformer, Encoder, UNet)
 }
 
 # These keep about the full models' proportions of activations to parameters.
@@ -275,6 +310,7 @@ _SMALL = {
     CausalLayer: {"width": 128, "head_width": 16, "context": 1024},
     ResNet: {"batch_size": 16, "size": 16, "width": 32, "layers": 2, "classes": 16},
     VisionTransformer: {"batch_size": 16, "size": 64, "patch": 8, "width": 128, "layers": 2},
+    Encoder: {"batch_size": 8, "context": 128, "width": 128, "layers": 2, "vocabulary": 4000},
     UNet: {"batch_size": 8, "size": 32, "widths": (16, 32)},
 }
 
@@ -297,10 +333,13 @@ def shapes_of(model):
 def values_of(model):
     """That function's arguments, as seeded random arrays."""
     key, like = jax.random.key(0), model.batch()
-    if isinstance(model, Unrolled):
-        batch = jax.random.randint(key, like.shape, 0, model.vocabulary)
-    else:
+    if like.dtype == jnp.float32:
         batch = jax.random.normal(key, like.shape)
+    else:
+        batch = jax.random.randint(key, like.shape, 1, model.vocabulary)
+    if isinstance(model, Encoder):
+        lengths = jax.random.randint(key, (len(batch), 1), model.context // 2, model.context)
+        batch = jnp.where(jnp.arange(model.context) < lengths, batch, 0)
     return jax.jit(model.init)(key, batch), batch
 
 

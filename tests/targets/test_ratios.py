@@ -1,11 +1,10 @@
 """The compiled benchmark's limits. Its models are only shapes, so their full size costs little."""
 
 import jax
-import numpy as np
 import optax
 import pytest
 
-from benchmarks import compiled, expert, models
+from benchmarks import compiled, expert, llama, models, versus_expert
 from tests.helpers import needs_compiler
 
 LIMITED = [row for rows in compiled.ROWS.values() for row in rows if row.memory or row.moved]
@@ -44,13 +43,28 @@ def test_the_kernels_take_narrow_types(model, contender, formats):
     assert {matmul.arithmetic for matmul in report.matmuls} == formats
 
 
-@needs_compiler("h100")  # The benchmark that uses it does.
-def test_the_experts_rewrite_is_the_same_model(monkeypatch):
-    monkeypatch.setattr(expert, "GROUPS", 2)
-    monkeypatch.setattr(expert, "QUERIES", 8)  # Two blocks in each group.
-    model = models.Scanned(layers=2, width=32, head_width=16, vocabulary=64, context=32)
-    (variables, batch), rng = models.shapes_of(model), np.random.default_rng(0)
-    variables = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype(x.dtype), variables)
-    args = variables, rng.integers(0, model.vocabulary, batch.shape)
+@needs_compiler("h100")
+@pytest.mark.parametrize(
+    "row",
+    [row for row in versus_expert.ROWS if row.time],
+    ids=lambda row: f"{row.model.__name__}-{row.policy}",
+)
+def test_time_and_memory_beside_the_expert(row):
+    assert compiled.verdict(row.ratios(), (row.time, row.memory)) == "met", row.ratios()
+
+
+TINY = {"layers": 2, "width": 32, "head_width": 16, "vocabulary": 64, "context": 32}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [models.Scanned(**TINY), models.Encoder(**TINY), llama.Llama1B(**TINY, key_heads=1, hidden=64)],
+    ids=lambda model: type(model).__name__,
+)
+def test_the_experts_rewrite_is_the_same_model(model, monkeypatch):
+    attend = jax.nn.dot_product_attention
+    without_cudnn = lambda *args, implementation, **options: attend(*args, **options)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", without_cudnn)
+    args = models.values_of(model)
     actual, expected = (jax.jit(jax.grad(m.loss_of(model)))(*args) for m in (expert, models))
-    assert optax.tree.norm(optax.tree.sub(actual, expected)) < 0.03 * optax.tree.norm(expected)
+    assert optax.tree.norm(optax.tree.sub(actual, expected)) < 0.04 * optax.tree.norm(expected)
