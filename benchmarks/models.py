@@ -298,7 +298,16 @@ class UNet(ImageModel):
 
 MODELS = {
     cls.__name__: cls
-    for cls in (Unrolled, Scanned, MixtureOfExperts, CausalLayer, ResNet, VisionTransformer, Encoder, UNet)
+    for cls in (
+        Unrolled,
+        Scanned,
+        MixtureOfExperts,
+        CausalLayer,
+        ResNet,
+        VisionTransformer,
+        Encoder,
+        UNet,
+    )
 }
 
 # These keep about the full models' proportions of activations to parameters.

@@ -10,13 +10,13 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import jax.numpy as jnp
 
-from jmp_scale._autocast import accumulation, origins, rules, uses
+from jmp_scale._autocast import accumulation, biases, group_sums, origins, rules, uses
 from jmp_scale._autocast.origins import Kind, Leaf, Place
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._autocast.sites import Site
 from jmp_scale._fusion.choose import fuse
 from jmp_scale._fusion.inputs import Frame
-from jmp_scale._fusion.search import Options, Runner
+from jmp_scale._fusion.search import UNTOUCHED, Options, Runner
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, opened
 from jmp_scale._matmul.ops import kernels
@@ -69,7 +69,7 @@ class Body:
       steps: What to do with each equation that holds a matmul.
       weights: The inputs that are parameters, and so stay in memory whatever is saved.
       fused: The open jaxpr that is run. It has one equation in place of each fused region.
-      fusions: What to run for each of those equations.
+      fusions: What to run for each of those equations, and for the additions of biases.
     """
 
     jaxpr: Jaxpr
@@ -149,6 +149,11 @@ def plan_body(
     dots = {eqn: site.as_dot() for eqn, site in sites.items() if eqn.primitive.name == p.DOT}
     fused, runners, notes = fuse(frame, dots, Options(settings.fuse, settings.recompute))
     steps.update((dot.eqn, sites[dot.eqn].after_fusion(dot, note)) for dot, note in notes.items())
+    recipes = {eqn: x.recipe for eqn, x in steps.items() if isinstance(x, Site) and x.recipe}
+    if recipes and settings.fuse not in ("off", UNTOUCHED):
+        fused, sums = group_sums.rewritten(fused)
+        runners.update(sums)
+    runners.update(biases.find(fused, recipes))
     return Body(jaxpr, steps, _weights(jaxpr, at, steps.values()), fused, runners)
 
 

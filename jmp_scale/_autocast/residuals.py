@@ -27,6 +27,7 @@ _MOST_BYTES_READ = 7
 _WRITE_PENALTY = 1.25
 # A smaller weight's narrow copy is saved, as a second cast would cost a kernel and save nothing.
 _LARGE_WEIGHT = 2**20
+_NARROW_LAYER, _LARGE_INPUT = 1024, 2**22
 _UNLIMITED = 2**30  # SciPy's capacities are int32.
 
 
@@ -59,6 +60,19 @@ def _expanding(eqns: Sequence[Eqn]) -> set[Eqn]:
             readers[operand].append(eqn)
     grows = lambda var: sum(size(eqn.outvars[0]) for eqn in readers[var]) > size(var)
     return {eqn for var in filter(grows, readers) for eqn in readers[var]}
+
+
+def _is_narrow_layer(eqn: Eqn) -> bool:
+    """Whether a dense layer is so quick that writing its input again would be much of its time."""
+    if eqn.primitive is not matmul_p or not is_var(_input_of(eqn)):
+        return False
+    spec, x = eqn.params["spec"], _input_of(eqn)
+    weight = by_operand(eqn.invars, eqn.params["scaled"])[spec.roles.index(Role.WEIGHT) % 2][0]
+    if spec.recipe.scaled or walk.aval_of(weight).ndim > 3 or size(x) < _LARGE_INPUT:
+        return False
+    # With `rows x depth`, `depth x columns` and `rows x columns`, the sizes give all three.
+    depth = math.sqrt(size(x) * size(weight) / max(size(eqn.outvars[0]), 1))
+    return min(depth, size(weight) / depth) <= _NARROW_LAYER and size(weight) < size(x)
 
 
 def _is_kept_by_name(eqn: Eqn, settings: Settings) -> bool:
@@ -154,6 +168,8 @@ def choose(
     recast = () if _saves_weights(settings, is_in_loop) else weights
     free = {v for v in recast if nbytes(v) >= _LARGE_WEIGHT}
     free.update(eqn.outvars[0] for eqn in eqns if _is_kept_by_name(eqn, settings))
+    if settings.recompute == "elementwise" and not is_in_loop:
+        free.update(_input_of(eqn) for eqn in eqns if _is_narrow_layer(eqn))
     costs = {
         v: 0 if v in free else _saved_bytes(v) * (1 if v in written else _WRITE_PENALTY)
         for v in (*sources, *(v for eqn in recomputed for v in eqn.outvars))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from jmp_scale._fusion import attention, bias, candidates, loss
+from jmp_scale._fusion import attention, candidates, loss
 from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.candidates import Candidate
 from jmp_scale._fusion.graph import graph_of, replaced
@@ -88,19 +88,17 @@ def _attempt(
         if search.options.fuse == "off" or candidate.mixes_experts:
             notes.update(_unfused(search, candidate, None))
             continue
-        first = candidate.scores[0]
         try:
             choice = _validated(search, candidate)
             if choice is None:
                 continue
-            eqn = first.eqn.replace(
+            eqn = candidate.scores[0].eqn.replace(
                 primitive=fused_p, invars=[*choice.inputs], outvars=[*choice.outputs], params={}
             )
             grown = [*regions, (frozenset(choice.eqns), eqn)]
             if checks_each and replaced(graph, jaxpr, grown) is None:
                 raise UnfusableError("it overlaps another that is fused")
         except UnfusableError as error:
-            runners.update({} if candidate.consumers else bias.find(graph, first))
             notes.update(_unfused(search, candidate, error))
             continue
         regions, runners[eqn] = grown, choice.runner
@@ -120,6 +118,5 @@ def fuse(frame: Frame, dots: Mapping[Eqn, Dot], options: Options) -> FusedBody:
         jaxpr, runners, notes = attempt(Search(graph, dots, frame, options), checks_each=True)
     assert jaxpr is not None
     if as_written.value:
-        runners = {eqn: x for eqn, x in runners.items() if eqn.primitive is not fused_p}
-        return FusedBody(opened(frame.jaxpr), runners, notes)
+        return FusedBody(opened(frame.jaxpr), {}, notes)
     return FusedBody(jaxpr, runners, notes)
