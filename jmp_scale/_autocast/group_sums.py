@@ -5,14 +5,14 @@ writes its operand in float32. A sum for each row of pixels has enough.
 """
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
 
 from jmp_scale._jaxpr.patterns import Producers, produced_by, producers_in
 from jmp_scale._jaxpr.slices import needed_for
-from jmp_scale._jaxpr.walk import Atom, Aval, Eqn, Jaxpr, Value, Var, aval_of, is_var, size
+from jmp_scale._jaxpr.walk import Atom, Aval, Eqn, Jaxpr, Value, aval_of, is_var
 from jmp_scale._kernels.primitive import fused_p
 
 _LEAST_SIZE = 2**22
@@ -45,9 +45,9 @@ def _squared(producers: Producers, atom: Atom) -> Atom | None:
     return eqn.invars[0] if is_product or is_power else None
 
 
-def _is_plain(aval: Aval) -> bool:
+def is_large_and_plain(aval: Aval) -> bool:
     is_static = all(isinstance(n, int) and n for n in aval.shape)
-    return is_static and not aval.sharding.mesh.explicit_axes
+    return is_static and aval.size >= _LEAST_SIZE and not aval.sharding.mesh.explicit_axes
 
 
 def _match(producers: Producers, eqn: Eqn) -> tuple[Atom, GroupSum] | None:
@@ -59,30 +59,13 @@ def _match(producers: Producers, eqn: Eqn) -> tuple[Atom, GroupSum] | None:
         return None
     given, split = aval_of(reshape.invars[0]), aval_of(reshape.outvars[0]).shape
     axes, last = sorted(eqn.params["axes"]), given.ndim
-    if not _is_plain(given) or given.size < _LEAST_SIZE:
+    if not is_large_and_plain(given):
         return None
     if len(split) != last + 1 or split[:-2] != given.shape[:-1]:
         return None
     if len(axes) < 2 or axes[-1] != last or last - 1 in axes:
         return None
     return reshape.invars[0], GroupSum(tuple(axes[:-1]), split[-2], base is not None)
-
-
-def in_two_steps(eqn: Eqn, args: Sequence[Value], linear: Container[Var]) -> list[Value]:
-    """A derivative's operands, with the tangents of an image's statistics broadcast in part."""
-    is_spread = eqn.primitive.name in ("add", "sub", "mul", "broadcast_in_dim")
-    if not is_spread or size(eqn.outvars[0]) < _LEAST_SIZE:
-        return list(args)
-    shape = aval_of(eqn.outvars[0]).shape
-
-    def spread(atom: Atom, x: Value) -> Value:
-        if not is_var(atom) or atom not in linear or x.ndim != len(shape) or x.ndim < 4:
-            return x
-        if x.shape != (shape[0], *[1] * (x.ndim - 2), shape[-1]) or not _is_plain(aval_of(atom)):
-            return x
-        return lax.optimization_barrier(jnp.broadcast_to(x, (*shape[:2], *x.shape[2:])))
-
-    return list(map(spread, eqn.invars, args))
 
 
 def rewritten(jaxpr: Jaxpr) -> tuple[Jaxpr, dict[Eqn, GroupSum]]:

@@ -7,7 +7,6 @@ backward pass computes the others again. The forward equations are the same what
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scale._autocast import group_sums, masks, residuals
+from jmp_scale._autocast import broadcasts, masks, residuals
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._autocast.siblings import Siblings
 from jmp_scale._jaxpr import derivatives, picks, primitives as p, walk
@@ -133,7 +132,7 @@ def _run_linear(env: Env, eqns: Sequence[Eqn], linear: set[Var], producers: Prod
         pick = picks.find(eqn, producers)
         if pick:
             return [pick(*args).reshape(walk.aval_of(eqn.outvars[0]).shape)]
-        return bind(eqn, group_sums.in_two_steps(eqn, siblings.operands(eqn, args), linear))
+        return bind(eqn, broadcasts.operands(eqn, siblings.operands(eqn, args), linear))
 
     env.run(eqns, apply)
 

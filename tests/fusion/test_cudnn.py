@@ -46,7 +46,7 @@ def called(attend, options):
 
 
 def left_padded(n):
-    return CAUSAL & (KEYS >= T - n)
+    return CAUSAL & (T - n <= KEYS)
 
 
 def flax_padding(_, lengths):
@@ -108,16 +108,16 @@ CASES = {
         {},
         "bias",
     ),
-    "added -1e4": (written(lambda s, _, n: s + (KEYS >= n) * -1e4), {}, "bias"),
+    "added -1e4": (written(lambda s, _, n: s + (n <= KEYS) * -1e4), {}, "bias"),
     "weak fill": (written(lambda s, *_: jnp.where(CAUSAL, s, -1.0)), {}, "causal"),
-    "weak fill and lengths": (written(lambda s, _, n: jnp.where(KEYS >= n, 0, s)), {}, "lengths"),
+    "weak fill and lengths": (written(lambda s, _, n: jnp.where(n <= KEYS, 0, s)), {}, "lengths"),
     "two fills": (
-        written(lambda s, _, n: jnp.where(KEYS >= T - n, jnp.where(CAUSAL, s, -1e9), LOWEST)),
+        written(lambda s, _, n: jnp.where(T - n <= KEYS, jnp.where(CAUSAL, s, -1e9), LOWEST)),
         {},
         "causal mask",
     ),
     "bias after the mask": (
-        written(lambda s, b, n: 0.5 * (jnp.where(KEYS < n, s, -3.0) + b)),
+        written(lambda s, b, n: 0.5 * (jnp.where(n > KEYS, s, -3.0) + b)),
         {},
         "bias",
     ),
@@ -165,7 +165,7 @@ def test_a_model_in_bfloat16_gets_the_kernel():
 
 
 def test_a_row_that_is_nan_in_float32_is_nan():
-    fun, x = written(lambda s, _, n: jnp.where(KEYS < n, s, -jnp.inf)), operands()
+    fun, x = written(lambda s, _, n: jnp.where(n > KEYS, s, -jnp.inf)), operands()
     with emulated_gpu() as calls:
         result = jax.jit(jms.autocast(fun, "mixed_bfloat16"))(x, LENGTHS)
     assert calls and np.isnan(result[2]).all() and np.isfinite(result[:2]).all()

@@ -11,13 +11,13 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
+from tests.autocast.test_jax_modes import FLAGS, flags
 from tests.fusion.fused import (
     TOLERANCES,
     assert_close,
     notes,
     tiny_blocks,  # noqa: F401
 )
-from tests.autocast.test_jax_modes import FLAGS, flags
 from tests.helpers import assert_same_bits, error, needs_compiler, normal
 
 pytestmark = pytest.mark.usefixtures("tiny_blocks")
