@@ -1,12 +1,14 @@
 """Our default beside an expert's rewrite, compiled for an H100. Nothing is run."""
 
+import dataclasses
 from typing import NamedTuple
+from unittest import mock
 
 from benchmarks import compiled, llama, models
 from benchmarks.compiled import EXPERT, GIB, pair, verdict
 from benchmarks.harness import show
 from jmp_scale._targets.compilers import missing_compiler
-from jmp_scale._targets.devices import named
+from jmp_scale._targets.devices import TARGETS, named
 
 TARGET = "h100"
 
@@ -20,7 +22,10 @@ class Row(NamedTuple):
     memory: float | None = None
 
     def reports(self):
-        return [compiled.gradient(self.model(), name, TARGET) for name in (self.policy, EXPERT)]
+        """The card gets more memory, since XLA would recompute to fit the 8B's float32 weights."""
+        roomy = dataclasses.replace(named(TARGET), memory_bytes=1024 * GIB)
+        with mock.patch.dict(TARGETS, {TARGET: roomy}):
+            return [compiled.gradient(self.model(), name, TARGET) for name in (self.policy, EXPERT)]
 
     def ratios(self):
         ours, theirs = self.reports()

@@ -64,7 +64,7 @@ def _expanding(eqns: Sequence[Eqn]) -> set[Eqn]:
 
 def _is_narrow_layer(eqn: Eqn) -> bool:
     """Whether a dense layer is so quick that writing its input again would be much of its time."""
-    if eqn.primitive is not matmul_p or not is_var(_input_of(eqn)):
+    if eqn.primitive is not matmul_p:
         return False
     spec, x = eqn.params["spec"], _input_of(eqn)
     weight = by_operand(eqn.invars, eqn.params["scaled"])[spec.roles.index(Role.WEIGHT) % 2][0]
@@ -169,7 +169,7 @@ def choose(
     free = {v for v in recast if nbytes(v) >= _LARGE_WEIGHT}
     free.update(eqn.outvars[0] for eqn in eqns if _is_kept_by_name(eqn, settings))
     if settings.recompute == "elementwise" and not is_in_loop:
-        free.update(_input_of(eqn) for eqn in eqns if _is_narrow_layer(eqn))
+        free.update(filter(is_var, map(_input_of, filter(_is_narrow_layer, eqns))))
     costs = {
         v: 0 if v in free else _saved_bytes(v) * (1 if v in written else _WRITE_PENALTY)
         for v in (*sources, *(v for eqn in recomputed for v in eqn.outvars))

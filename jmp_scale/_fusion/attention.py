@@ -31,7 +31,7 @@ def _fused(search: Search, found: region.Region, dots: Sequence[Dot]) -> Choice:
 
 def choose(search: Search, candidate: Candidate) -> Choice:
     scores, consumers = candidate
-    ways = {each.eqn: found for each in scores if (found := _ways(each.eqn))}
+    ways = {each.eqn: _ways(each.eqn) for each in scores if _ways(each.eqn)}
     if not ways:
         raise UnfusableError(routes.SMALL)
     for eqn in consumers:

@@ -115,7 +115,7 @@ class Cudnn:
     def _arguments(self, x: Operands, mask: Mask) -> tuple[Value, list[Value], list[str]]:
         """A function from the arguments to the passes, those arguments, and their axes."""
         (queries, keys, width), (window, others) = _sizes(x), _masking(x, mask)
-        pairs = zip(x, (queries, keys, keys), strict=False)
+        pairs = (x.q, queries), (x.k, keys), (x.v, keys)
         args = [*(_padded(array, None, n, None, width) for array, n in pairs), *others.values()]
         axes = [QUERIES, KEYS, KEYS, *(_AXES[name] for name in others)]
         return functools.partial(self._passes, window, tuple(others)), args, axes

@@ -28,7 +28,10 @@ def test_a_stock_transformer_keeps_little_and_repeats_no_matmul(stock, policy, l
     report = jms.saved_bytes(mixed, *args)
     assert report.ratio <= limit
     assert report.by_scope["Transformer/Dense_0"] > 0
-    assert count_matmuls(mixed, *args) == count_matmuls(loss, *args)
+    whole = jms.autocast(loss, policy, fuse="off")
+    assert count_matmuls(whole, *args) == count_matmuls(loss, *args)
+    # With no kernel, each of the four layers computes its scores again, and traces their sum too.
+    assert count_matmuls(mixed, *args) == count_matmuls(loss, *args) + 4 * 2
     leaner = jms.autocast(loss, policy, recompute="matmuls")
     assert jms.saved_bytes(leaner, *args).ratio < 0.25
 

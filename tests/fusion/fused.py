@@ -1,5 +1,7 @@
 """What the tests of fused attention and losses share."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -20,10 +22,15 @@ def tiny_blocks(monkeypatch):
     monkeypatch.setattr(loss, "_LEAST_LOGITS", 256)
 
 
-def notes(fun, *args, policy="mixed_float16", **options):
+def full_notes(fun, *args, policy="mixed_float16", **options):
     """What the plan says of fusing, without repeats."""
     plan = jms.autocast(fun, policy, **options).plan(*args)
     return " | ".join(dict.fromkeys(m.fusion for m in plan.matmuls if m.fusion))
+
+
+def notes(fun, *args, **options):
+    """The same without the remarks on kernels."""
+    return re.sub(r", (or |not |no kernel)[^|]*?(?= \||$)", "", full_notes(fun, *args, **options))
 
 
 def with_gradient(fun):

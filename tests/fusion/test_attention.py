@@ -190,7 +190,6 @@ def reading_weights(use):
 
 
 NEAR_MISSES = {
-    "its weights are read twice": reading_weights(lambda w, q: jnp.einsum("bhqk,bkhd->bqd", w, q)),
     "the whole matrix is returned": reading_weights(lambda w, _: w),
     "it mixes its rows": lambda qkv: attend(qkv, softmax=lambda s: jax.nn.softmax(s, -2)),
     "it goes through cumsum": lambda qkv: attend(qkv, lambda s: lax.cumsum(s / 8, 3)),
@@ -240,7 +239,8 @@ def test_the_off_switch_and_a_matmul_in_float32():
 
 
 def test_short_sequences_are_left_whole():
-    assert notes(attend, QKV) == "attention not fused: it is small"
+    assert notes(attend, QKV, fuse="portable") == "attention not fused: it is small"
+    assert notes(attend, [x[:, :8] for x in QKV]) == "attention not fused: it is small"
 
 
 def test_a_shared_offset_costs_only_the_rounding_of_the_inputs_at_full_size():

@@ -10,7 +10,7 @@ import pytest
 
 import jmp_scale as jms
 from tests.fusion.emulated_gpu import emulated_gpu
-from tests.fusion.fused import TOLERANCES, assert_close, notes, with_gradient
+from tests.fusion.fused import TOLERANCES, assert_close, full_notes, with_gradient
 from tests.helpers import normal
 
 T = 32
@@ -181,7 +181,9 @@ REFUSED = {
 
 @pytest.mark.parametrize(("logits", "reason"), REFUSED.values(), ids=REFUSED)
 def test_the_plan_says_why_the_kernel_does_not_serve(logits, reason):
-    assert re.search(reason, notes(written(logits), operands(), LENGTHS, policy="mixed_bfloat16"))
+    assert re.search(
+        reason, full_notes(written(logits), operands(), LENGTHS, policy="mixed_bfloat16")
+    )
 
 
 def test_a_mask_that_would_be_large_is_left_to_the_blocks():
@@ -190,7 +192,7 @@ def test_a_mask_that_would_be_large_is_left_to_the_blocks():
 
     def note(length):
         types = jax.eval_shape(lambda: (jnp.ones((1, length, 4, 64)), jnp.arange(length)))
-        return notes(fun, *types, policy="mixed_bfloat16")
+        return full_notes(fun, *types, policy="mixed_bfloat16")
 
     assert "or cuDNN" in note(4096)
     assert "not cuDNN: its mask or bias would take too much memory" in note(32768)

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("tiny_blocks")
 T, HEADS, D, WORDS = 16, 2, 16, 24
 W = {"qkv": normal(3, D, HEADS, D) / 4, "head": normal(D, WORDS) / 4}
 X, LABELS = normal(2, T, D), np.arange(2 * T, dtype=np.int32).reshape(2, T) % WORDS
-BOTH, LEANER = (f"attention in 2 blocks, 25% skipped | loss in {n} chunks" for n in (2, 4))
+BOTH = "attention in 2 blocks, 25% skipped | loss in 4 chunks"
 
 
 def attend(w, x):
@@ -56,7 +56,7 @@ def test_every_recompute_level_gives_the_same_values():
 
 @pytest.mark.filterwarnings("ignore:.*float8")
 def test_float8(expected):
-    assert notes(loss, W, X, LABELS, policy="mixed_float8", recompute="matmuls") == LEANER
+    assert notes(loss, W, X, LABELS, policy="mixed_float8", recompute="matmuls") == BOTH
     fun = jms.autocast(loss, "mixed_float8", recompute="matmuls")
     actual = jax.jit(jax.value_and_grad(fun))(W, X, LABELS)
     assert_close(actual, expected, TOLERANCES["mixed_float8"])
@@ -64,7 +64,7 @@ def test_float8(expected):
 
 def test_a_model_written_in_bfloat16(expected):
     narrow = lambda w, x: loss(*jax.tree.map(lambda a: a.astype(jnp.bfloat16), (w, x)), LABELS)
-    assert notes(narrow, W, X, recompute="matmuls") == LEANER
+    assert notes(narrow, W, X, recompute="matmuls") == BOTH
     actual = jax.jit(jax.value_and_grad(mixed(narrow, recompute="matmuls")))(W, X)
     assert_close(actual, expected, TOLERANCES["mixed_bfloat16"])
 

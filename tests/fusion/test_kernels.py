@@ -132,7 +132,7 @@ def test_cudnn_is_lowered_and_tangents_use_the_blocks(cudnn):
     shared_keys = jax.vmap(gradient(fun), (0, None, None))
     found = calls(shared_keys, jnp.stack([q] * 3), k, v, platform="cuda")
     assert found == ["Softmax", "SoftmaxBackward"]
-    assert not calls(lambda *x: jax.jvp(fun, x, x)[1], q, k, v, platform="cuda")
+    assert calls(lambda *x: jax.jvp(fun, x, x), q, k, v, platform="cuda") == ["Softmax"]
     assert calls(gradient(mapped(fun)), q, k, v, platform="cuda") == found
     sharded = jax.device_put((q, k, v), NamedSharding(two_devices(), P("x")))
     backward = jax.eval_shape(lambda *x: jax.vjp(fun, *x)[1], q, k, v)
@@ -163,7 +163,8 @@ def test_a_card_that_refuses_the_kernel_gets_the_blocks(monkeypatch):
     "setting", [lambda: jax.enable_x64(True), lambda: jax.default_matmul_precision("float32")]
 )
 def test_splash_is_lowered_alike_under_global_settings(setting):
-    args, fun = qkv(), gradient(mixed(functools.partial(dpa, is_causal=True)))
+    args, attend = [x.astype(jnp.bfloat16) for x in qkv()], mixed(masked(CAUSAL))
+    fun = jax.grad(lambda *args: attend(*args).sum(), (0, 1, 2))
     with setting():
         assert calls(fun, *args, platform="tpu") == ["dkv", "fwd"]
 

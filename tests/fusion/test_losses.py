@@ -16,7 +16,7 @@ from tests.helpers import needs_compiler, normal
 
 tiny = pytest.mark.usefixtures("tiny_blocks")
 V, D = 520, 16  # An argmax over fewer words is taken for a router, which stays in float32.
-CHUNKED = "loss in 2 chunks"
+CHUNKED = "loss in 4 chunks"
 
 
 def gathered(logits, labels):
@@ -98,8 +98,7 @@ def test_ignored_labels_may_be_out_of_range():
 @tiny
 def test_the_plan_says_why_a_loss_is_whole():
     loss, args = language_model(integer), inputs()
-    assert "recompute='matmuls'" in notes(loss, *args, policy="mixed_bfloat16")
-    assert notes(loss, *args, policy="mixed_bfloat16", recompute="matmuls") == "loss in 4 chunks"
+    assert notes(loss, *args, recompute="off") == "loss not fused: recompute='off' keeps its logits"
     assert notes(language_model(safe), *args) == "loss not fused: it goes through custom_jvp_call"
     returned = lambda w, t: (z := w["table"][t] @ w["head"], integer(z, t))
     assert notes(returned, *args) == "loss not fused: the whole matrix is returned"

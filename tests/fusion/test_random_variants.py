@@ -12,7 +12,7 @@ import pytest
 import jmp_scale as jms
 from tests.fusion import variants
 from tests.fusion.emulated_gpu import emulated_gpu
-from tests.fusion.fused import notes, tiny_blocks, with_gradient  # noqa: F401
+from tests.fusion.fused import full_notes, tiny_blocks, with_gradient  # noqa: F401
 
 SEEDS = range(*map(int, os.environ.get("FUSION_SEEDS", "0:24").split(":")))
 
@@ -30,7 +30,10 @@ def assert_close(actual, expected, tolerance, names):
 def test_like_float32(seed):
     fun, weights, data, names = variants.case(seed)
     policy, tolerance = [("mixed_bfloat16", 0.05), ("mixed_float16", 0.006)][seed % 2]
-    expected, note = with_gradient(fun)(weights, data), notes(fun, weights, data, policy=policy)
+    expected, note = (
+        with_gradient(fun)(weights, data),
+        full_notes(fun, weights, data, policy=policy),
+    )
     assert "failed" not in note, names
     run = lambda: with_gradient(jms.autocast(fun, policy))(weights, data)
     assert_close(run(), expected, tolerance, [*names, note])
