@@ -12,6 +12,7 @@ import optax
 import jmp_scale as jms
 from benchmarks import formats
 from benchmarks.accelerator.checks import ROUNDS, distance, verdict
+from benchmarks.accelerator.estimates import show_estimates
 from benchmarks.compiled import via_update
 from benchmarks.harness import interleave, on_accelerator, show, spread
 from jmp_scale._precision.formats import is_emulated
@@ -123,11 +124,8 @@ def recipe_times(names, width, tokens):
     args = jax.tree.map(draw, formats.shapes(width, tokens))
     funs = {n: jax.grad(jms.autocast(formats.loss, f"mixed_{n}")) for n in ("bfloat16", *names)}
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
-        pending = (
-            pool.map(lambda fun: jax.jit(fun).lower(*args).compile(), funs.values()),
-            pool.map(lambda fun: jms.estimate(fun, *args, target=named_target()), funs.values()),
-        )
-        executables, reports = (dict(zip(funs, results, strict=True)) for results in pending)
+        done = pool.map(lambda fun: jax.jit(fun).lower(*args).compile(), funs.values())
+        executables = dict(zip(funs, done, strict=True))
     run = lambda executable: jax.block_until_ready(executable(*args))
     times = interleave({n: functools.partial(run, e) for n, e in executables.items()}, ROUNDS)
     rows = [
@@ -135,7 +133,8 @@ def recipe_times(names, width, tokens):
     ]
     title = f"Gated MLPs of width {width}"
     show(f"{title}: the gradient (run)", ("", "ms", "over bfloat16 (quartiles)"), rows)
-    show_estimates(title, reports, executables, times)
+    estimate = lambda name, target: jms.estimate(funs[name], *args, target=target)
+    yield from show_estimates(title, estimate, executables, times)
     for name in {"mxfp8", "nvfp4"}.intersection(names) if on_accelerator() else ():
         if "__cudnn$blockScaledDot" not in executables[name].as_text():
             yield f"{name} at width {width} does not call cuDNN's block-scaled matmul"

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks import formats, llama, models
 from benchmarks.accelerator import attention, numerics, workloads
+from benchmarks.accelerator.checks import ROUNDS
 from benchmarks.compiled import CORE, ROWS
 from benchmarks.harness import hardware, interleave, on_accelerator
 from jmp_scale._targets.compilers import offline

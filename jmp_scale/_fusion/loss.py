@@ -123,7 +123,7 @@ def _fused(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice
 def choose(search: Search, candidate: Candidate) -> Choice | None:
     # Logits that are smaller than the weight cost less than summing its gradient over chunks.
     least = max(_LEAST_LOGITS, *(size(x.eqn.invars[x.weight]) for x in candidate.scores))
-    if size(candidate.scores[0].eqn.outvars[0]) < least:
+    if size(candidate.scores[0].eqn.outvars[0]) < least or candidate.scores[0].stays_wide:
         return None
     if search.options.recompute == "off":
         raise UnfusableError("recompute='off' keeps its logits")

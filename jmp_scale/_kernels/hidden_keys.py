@@ -36,10 +36,18 @@ def for_each_head(x: jax.Array, heads: int) -> jax.Array:
     return jnp.repeat(x, heads // x.shape[2], 2)
 
 
+def _sums_before(v: jax.Array) -> jax.Array:
+    """For each key, and for the end, the sum of the values before it."""
+    along_keys = lambda own, other: (other, own, other, other)
+    window, padding = along_keys(v.shape[1], 1), along_keys((v.shape[1] - 1, 0), (0, 0))
+    running = jax.lax.reduce_window(v, 0.0, jax.lax.add, window, (1,) * 4, padding)
+    return jnp.pad(running, along_keys((1, 0), (0, 0)))
+
+
 def sums(mask: Mask, filled: jax.Array, v: jax.Array, heads: int) -> Sums:
     if mask.dense is None and not filled.ndim:
         first, stop = (x[:, 0] for x in mask.span())
-        before = jnp.cumulative_sum(v.astype(jnp.float32), axis=1, include_initial=True)
+        before = _sums_before(v.astype(jnp.float32))
         at = lambda index: jnp.take_along_axis(before, index[..., None], 1, mode="clip")
         count = mask.shape[1] - (stop - first).swapaxes(1, 2)
         values = before[:, -1:] - at(stop) + at(first)

@@ -10,8 +10,9 @@ from flax import nnx
 
 import jmp_scale as jms
 from benchmarks import pretrained
-from examples.smollm2 import __main__ as example, checkpoint, data, generate
+from examples.smollm2 import __main__ as example, checkpoint, data, generate, train
 from examples.smollm2.model import Size, SmolLM2, load
+from tests.fusion.emulated_gpu import emulated_gpu
 from tests.helpers import assert_same_bits, error
 
 TEXT = "The lighthouse keeper rowed out at dawn, and counted the seals on the rocks."
@@ -59,6 +60,21 @@ def test_logits_match_the_plain_function(model, tokenizer):
     logits, _ = jax.jit(SmolLM2.__call__)(model, tokens)
     assert logits.dtype == jnp.float32
     assert error(logits, jax.jit(pretrained.smollm2_logits)(weights, tokens)) < 1e-5
+
+
+def test_a_gpu_trains_it_on_cudnn(model, tokenizer, monkeypatch):
+    batch = data.from_text(tokenizer, TEXT * 4, 30)
+    graph, state = nnx.split(model)
+    gradient = lambda loss: jax.jit(jax.grad(lambda state: loss(nnx.merge(graph, state), batch)))
+    mixed = jms.autocast(train.loss_fn, "mixed_bfloat16")
+    with emulated_gpu() as calls:
+        assert error(gradient(mixed)(state), gradient(train.loss_fn)(state)) < 0.03
+    assert calls and all(call == {"causal"} for call in calls)
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000
+    )
+    text = gradient(mixed).trace(state).lower(lowering_platforms=("cuda",)).as_text()
+    assert set(re.findall(r"@__cudnn\$fmha(\w+)", text)) == {"Softmax", "SoftmaxBackward"}
 
 
 def test_only_the_answer_of_a_chat_is_scored(tokenizer):

@@ -112,7 +112,7 @@ def distance():
     [
         (lambda s: jnp.where(causal(), s, -jnp.inf), 25),
         (lambda s: jnp.where(np.tri(T, dtype=bool), s, -1e9), 25),
-        (lambda s: s + np.triu(np.full((T, T), -1e9, np.float32), 1), 25),
+        (lambda s: s + np.triu(np.full((T, T), -1e9, np.float32), 1), 0),  # A score may beat it.
         (lambda s: s + (1 - causal().astype(s.dtype)) * LOWEST, 25),
         (lambda s: jnp.where(abs(distance()) < 4, s, -1e30), 25),
         (lambda s: jnp.where((distance() >= 0) & (distance() < 4), s, -1e30), 38),

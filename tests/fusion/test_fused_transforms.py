@@ -72,7 +72,7 @@ def test_a_model_written_in_bfloat16(expected):
 def test_per_example_gradients():
     each = lambda fun: jax.jit(jax.vmap(jax.grad(fun), (None, 0, 0)))(W, X, LABELS)
     assert notes(loss, W, X[0], LABELS[0]) == BOTH
-    assert notes(jax.vmap(loss, (None, 0, 0)), W, X, LABELS) == BOTH
+    assert notes(jax.vmap(loss, (None, 0, 0)), W, X, LABELS).startswith(f"{BOTH}, computed twice")
     assert_close(each(mixed()), each(loss), 3e-3)
 
 
