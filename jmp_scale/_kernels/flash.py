@@ -164,6 +164,8 @@ class Flash:
         if self.fill == -jnp.inf and rows.is_empty is not None:
             result = jnp.where(_like_queries(rows.is_empty), 0, result)
         found = self.core.backward(rows.given, mask, result, sums, cotangent)
+        if found.bias is not None and x.bias is not None:
+            found = found._replace(bias=summed_like(found.bias, x.bias))
         if rows.is_absorbed is not None:
             found = self._with_absorbed_rows(x, mask, rows, (result, sums, cotangent), found)
         if self._shares:

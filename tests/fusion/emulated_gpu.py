@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._fusion import kernels
-from jmp_scale._kernels import stand_in
+from jmp_scale._kernels import cudnn, stand_in
 
 einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
@@ -43,6 +43,7 @@ def _kernel(settings):
         sums = jax.nn.logsumexp(logits, -1)
         weights = jnp.exp(logits - sums[..., None]).astype(q.dtype)
         result = einsum("bnts,bsnh->btnh", weights, _for_each_head(v, q)).astype(q.dtype)
+        result, sums = jax.lax.optimization_barrier((result, sums))  # One call gives both.
         return result, (q, k, v, *masking, sums, result)
 
     def backward(saved, cotangent):
@@ -90,6 +91,7 @@ def emulated_gpu():
     with (
         mock.patch.object(stand_in, "cudnn_attention", attention),
         mock.patch.object(kernels.CudnnKernel, "platform", None),
+        mock.patch.object(cudnn, "REFUSALS", ()),  # Or the blocks would hide a fault.
     ):
         jax.clear_caches()
         try:

@@ -50,7 +50,7 @@ def left_padded(n):
 
 
 def flax_padding(_, lengths):
-    is_real = jnp.sqrt(jnp.arange(T) + 0.5) < jnp.sqrt(lengths[:, None])
+    is_real = jnp.tri(T + 1, T, -1, bool)[lengths]
     return {"mask": nn.make_attention_mask(is_real, is_real)}
 
 

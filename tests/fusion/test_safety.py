@@ -18,7 +18,10 @@ def attend(qkv):
 @pytest.mark.usefixtures("tiny_blocks")
 @pytest.mark.parametrize(
     ("broken", "reason"),
-    [(lambda self, xs: xs[9], "with IndexError"), (lambda self, xs: [xs[0].T], "to keep the types")],
+    [
+        (lambda self, xs: xs[9], "with IndexError"),
+        (lambda self, xs: [xs[0].T], "to keep the types"),
+    ],
 )
 def test_a_rewrite_that_fails_is_not_used(broken, reason, monkeypatch):
     monkeypatch.setattr(fused.Fusion, "restored", broken)
@@ -33,4 +36,6 @@ def test_scores_are_not_rounded_at_any_length(queries, fuse):
     exact = lambda x: x.astype(jnp.bfloat16).astype(jnp.float32)
     q, k, v = (normal(n, 64, seed=i) for i, n in enumerate((queries, 256, 256)))
     qkv = [exact(q + 2), exact(k + 16), v]  # Scores near 256, where bfloat16's step is 1 or 2.
-    assert error(jax.jit(jms.autocast(attend, "mixed_bfloat16", fuse=fuse))(qkv), attend(qkv)) < 0.01
+    assert (
+        error(jax.jit(jms.autocast(attend, "mixed_bfloat16", fuse=fuse))(qkv), attend(qkv)) < 0.01
+    )
