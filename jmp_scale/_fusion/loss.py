@@ -35,14 +35,17 @@ def _row_count(graph: Graph, found: region.Region) -> int:
     return lengths.pop()
 
 
+def _devices(head: Dot) -> int:
+    """How many devices share the head's work, as far as its types tell."""
+    mesh = max((aval_of(x).sharding.mesh for x in head.eqn.invars), key=lambda mesh: mesh.size)
+    return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+
+
 def _chunk_count(head: Dot) -> int:
     """How many chunks to make of the tokens that one device is likely to have."""
-    x = aval_of(head.eqn.invars[1 - head.weight])
-    mesh = x.sharding.mesh
-    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-    wanted = x.size / dot.sizes(head.eqn).depth / devices / _CHUNK_ROWS
-    count = 2 ** round(math.log2(max(wanted, _LEAST_CHUNKS)))
-    return count if devices == 1 else min(count, _MOST_UNROLLED)
+    tokens = size(head.eqn.invars[1 - head.weight]) / dot.sizes(head.eqn).depth
+    count = 2 ** round(math.log2(max(tokens / _devices(head) / _CHUNK_ROWS, _LEAST_CHUNKS)))
+    return count if _devices(head) == 1 else min(count, _MOST_UNROLLED)
 
 
 def _in_a_loop(length: int, count: int) -> tuple[Group, ...]:
@@ -106,7 +109,11 @@ def _with_own_scales(head: Dot) -> Dot:
     """The loss scale comes too late for gradients in float16, so each matmul finds its own."""
     if head.spec is None or all(x.element != "float16" for x in head.spec.recipe.products):
         return head
-    return head if head.spec.recipe.scaled else head.using(with_scaling(head.spec.recipe, True, 0))
+    if head.spec.recipe.scaled:
+        return head
+    if _devices(head) > 1:
+        raise UnfusableError("its float16 gradients would need scales that the devices exchange")
+    return head.using(with_scaling(head.spec.recipe, True, 0))
 
 
 def _fused(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:

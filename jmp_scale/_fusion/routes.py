@@ -11,6 +11,7 @@ from jmp_scale._fusion.program import Program
 from jmp_scale._fusion.search import Options
 from jmp_scale._fusion.standard import recognize
 from jmp_scale._kernels.schedule import Kernel
+from jmp_scale._matmul.spec import Spec
 
 SMALL = "it is small"
 _LEAST_FOR_KERNELS, _LEAST_FOR_BLOCKS = 16, 128
@@ -40,13 +41,15 @@ def _kernels(
         return (), f", no kernel: {error}"
     found: list[Kernel] = []
     remarks = []
+    specs = (node.op for node in program.nodes if isinstance(node.op, Spec))
+    dtype = f" in {standard.dtype}" if any(spec.recipe.scaled for spec in specs) else ""
     for name, place, kind in (
         ("cuDNN", "an NVIDIA GPU", CudnnKernel),
         ("splash attention", "a TPU", SplashKernel),
     ):
         try:
             found.append(kind(standard))
-            remarks.append(f", or {name} on {place}")
+            remarks.append(f", or {name}{dtype} on {place}")
         except UnfusableError as error:
             remarks.append(f", not {name}: {error}")
     return tuple(found), "".join(remarks)

@@ -22,7 +22,7 @@ def reshaped(varying: Varying, old: Sequence[int], new: Sequence[int]) -> Varyin
 def through(node: Node, source: Node, varying: Varying) -> Varying:
     """The axes of a node along which it may differ because one of its operands does."""
     params, shape = dict(node.params), node.aval.shape
-    if not any(varying):
+    if not varying and node.name in p.ELEMENTWISE:
         return (False,) * len(shape)
     if node.name == "broadcast_in_dim":
         placed = dict(zip(params["broadcast_dimensions"], varying, strict=True))

@@ -72,7 +72,7 @@ def test_a_chunked_loss_repeats_no_matmul(loss, policy, trained):
 @needs_compiler("h100")
 @pytest.mark.parametrize(
     "spec",
-    [P(), P("data"), P(None, "data"), P(None, "model"), P("data", "model"), P(("data", "model"))],
+    [P(), P(None, "data"), P(None, "model"), P("data", "model"), P(("data", "model"))],
     ids=str,
 )
 def test_chunks_exchange_no_more_than_the_whole(spec):

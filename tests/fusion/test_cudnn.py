@@ -108,6 +108,11 @@ CASES = {
         {},
         "bias",
     ),
+    "joined slopes": (
+        written(lambda s, *_: s - jnp.hstack([0.1, 0.2, 0.3, 0.4])[:, None, None] * jnp.arange(T)),
+        {},
+        "bias",
+    ),
     "added -1e4": (written(lambda s, _, n: s + (n <= KEYS) * -1e4), {}, "bias"),
     "weak fill": (written(lambda s, *_: jnp.where(CAUSAL, s, -1.0)), {}, "causal"),
     "weak fill and lengths": (written(lambda s, _, n: jnp.where(n <= KEYS, 0, s)), {}, "lengths"),

@@ -108,24 +108,24 @@ def test_the_plan_says_why_a_loss_is_whole():
 
 @needs_compiler("h100")
 @pytest.mark.parametrize(
-    ("spelling", "policy", "recompute", "types"),
+    ("spelling", "policy"),
     [
-        (integer, "mixed_bfloat16", "elementwise", {"bf16"}),
-        (indexed, "mixed_bfloat16", "elementwise", {"bf16"}),
-        (smoothed, "mixed_bfloat16", "elementwise", {"bf16"}),
-        (with_z_loss, "mixed_bfloat16", "matmuls", set()),
-        (integer, "mixed_float16", "elementwise", set()),
+        (integer, "mixed_bfloat16"),
+        (indexed, "mixed_bfloat16"),
+        (smoothed, "mixed_bfloat16"),
+        (with_z_loss, "mixed_bfloat16"),
+        (integer, "mixed_float16"),
     ],
 )
-def test_arrays_the_size_of_the_logits_on_an_h100(spelling, policy, recompute, types, monkeypatch):
+def test_no_array_has_the_size_of_the_logits_on_an_h100(spelling, policy, monkeypatch):
     programs, summarize = [], api.summarize
     keep = lambda text, *args, **kwargs: programs.append(text) or summarize(text, *args, **kwargs)
     monkeypatch.setattr(api, "summarize", keep)
-    mixed = jms.autocast(language_model(spelling, shift=True), policy, recompute=recompute)
+    mixed = jms.autocast(language_model(spelling, shift=True), policy)
     jms.estimate(jax.value_and_grad(mixed, has_aux=True), *inputs(4, 513, 4096, 64), target="h100")
     # Only what a kernel gives back is written to memory, and not what is inside it.
     results = re.findall(r" = (.*?) (?:fusion|custom-call)\(", programs[0])
     arrays = re.findall(r"(\w+)\[([\d,]+)\]", " ".join(results))
     size = lambda shape: math.prod(map(int, shape.split(",")))
     is_logits = lambda dtype, shape: dtype != "s8" and size(shape) >= 4 * 512 * 4096
-    assert arrays and {dtype for dtype, shape in arrays if is_logits(dtype, shape)} == types
+    assert arrays and not any(is_logits(*array) for array in arrays)

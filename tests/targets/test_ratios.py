@@ -33,7 +33,11 @@ def test_memory_and_traffic(row):
         ("ResNet", "float16", {"float16"}),
         ("UNet", "float16", {"float16"}),
         ("UNet", "bfloat16", {"bfloat16"}),
-        ("VisionTransformer", "float16 per matmul", {"float16"}),
+        (
+            "VisionTransformer",
+            "float16 per matmul",
+            {"float16", "bfloat16"},
+        ),  # cuDNN has no scales.
         ("Scanned", "float8", {"float8", "bfloat16"}),
     ],
 )
