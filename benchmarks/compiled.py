@@ -54,14 +54,19 @@ class Row(NamedTuple):
     moved: float | None = None
     remat: bool = False
     recompute: str | None = None
+    fuse: str | None = None  # For both contenders.
+
+    @property
+    def shared(self):
+        return {"fuse": self.fuse} if self.fuse else {}
 
     @property
     def options(self):
-        return {"recompute": self.recompute} if self.recompute else {}
+        return self.shared | ({"recompute": self.recompute} if self.recompute else {})
 
     @property
     def label(self):
-        return f"{self.ours}, recompute={self.recompute}" if self.recompute else self.ours
+        return ", ".join([self.ours, *(f"{key}={value}" for key, value in self.options.items())])
 
 
 ROWS = {
@@ -79,7 +84,10 @@ ROWS = {
         *(Row("h100", name, "float16", "float32") for name in OTHERS),
     ],
     "per-matmul": [Row("h100", name, "float16 per matmul", "float16", moved=1.25) for name in CORE],
-    "float8": [Row("h100", name, "float8", "bfloat16", moved=1.05) for name in TRANSFORMERS],
+    "float8": [
+        *(Row("h100", name, "float8", "bfloat16", moved=1.05, fuse="off") for name in TRANSFORMERS),
+        *(Row("h100", name, "float8", "bfloat16") for name in TRANSFORMERS),
+    ],
     "experts": [
         Row("h100", "MixtureOfExperts", name, BY_HAND) for name in ("bfloat16", "float16", "float8")
     ],
@@ -122,7 +130,8 @@ def compare(title, rows, build):
     for row in rows:
         model = build(row.model, remat=row.remat)
         cost = functools.partial(gradient, model, target=row.target)
-        reports = {name: cost(name) for name in ("float32", BY_HAND, row.over)}
+        reports = {name: cost(name) for name in ("float32", BY_HAND)}
+        reports[row.over] = cost(row.over, **row.shared)
         reports[row.label] = cost(row.ours, **row.options)
         ours, full, hand = (
             ratios(reports[name], reports[row.over]) for name in (row.label, "float32", BY_HAND)

@@ -94,10 +94,10 @@ def autocast(
         matmuls whose results are larger than their inputs, and `"off"` recomputes nothing.
       keep: The names of values that are never recomputed. Name a value with
         `jax.ad_checkpoint.checkpoint_name`.
-      fuse: How large attention and large cross-entropy losses avoid holding their whole matrix of
-        scores. `"portable"` computes them in blocks of rows. `"auto"` does too, but uses splash
-        attention on a TPU where it can. `"cudnn"` uses cuDNN's attention on an NVIDIA GPU where it
-        can. `"off"` runs them as written.
+      fuse: How attention and large losses avoid holding their whole matrix of scores. `"auto"`
+        uses cuDNN's attention on an NVIDIA GPU and splash attention on a TPU where it can, and
+        otherwise blocks of rows. `"cudnn"` is the same. `"portable"` always uses the blocks, and
+        `"off"` holds the whole matrix.
       cast_outputs: Whether floating-point results are cast to the policy's output dtype. Pass
         False to keep the dtypes that `fun` gave them, as for a bfloat16 cache in a decoding loop.
 

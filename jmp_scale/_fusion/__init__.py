@@ -1,13 +1,13 @@
-"""Computing attention, or a head with its loss, a few rows at a time.
+"""Attention and losses that never hold their whole matrix.
 
-Both make a large matrix with a matmul and then reduce it. Its *rows* are the queries or the tokens,
-and its *keys* are the columns that the softmax runs over: the keys or the vocabulary. The user's
-own equations are run on each block of rows, so the meaning stays what it was.
+`choose` is the way in. It goes through these steps for one body:
 
-- `choose` is the entry point. It takes the `candidates` in a body's `graph`.
-- `region` finds the equations that hold the matrix, following it with `axes`, and writes them as a
-  `program` that can run on any block.
-- `attention` picks the blocks. It skips the keys that `bounds` and `inputs` prove to be masked.
-- `standard` recognises the attention that one of the platforms' `kernels` can run.
-- `fused` puts the result together for the `primitive`, which loops over the `blocks`.
+- `candidates` finds the softmaxes after matmuls, and `region` the equations around each.
+- `builder` writes a region as a `program` that runs on any block of rows.
+- For `attention`, `routes` picks the blocks and the kernels. `skipping` leaves out the keys that
+  `bounds` proves to be masked. `standard` proves what `kernels` can compute, from the `layouts`
+  and the `logits`.
+- A `loss` is cut into chunks. If `tails` finds that it ends in a weighted sum, `at_once` computes
+  its gradients with its value.
+- `fused` puts the result together for the primitive in `_kernels`.
 """

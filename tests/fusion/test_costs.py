@@ -69,21 +69,30 @@ def test_a_chunked_loss_repeats_no_matmul(loss, policy, trained):
     assert count(jms.autocast(loss, policy)) == count(loss)
 
 
+BOTH = ("data", "model")
+
+
 @needs_compiler("h100")
 @pytest.mark.parametrize(
-    "spec",
-    [P(), P(None, "data"), P(None, "model"), P("data", "model"), P(("data", "model"))],
+    ("spec", "batch"),
+    [
+        (P(), BOTH),
+        (P(BOTH), BOTH),
+        (P(None, BOTH), BOTH),
+        (P(None, "model"), "data"),
+        (P(*BOTH), "data"),
+    ],
     ids=str,
 )
-def test_chunks_exchange_no_more_than_the_whole(spec):
-    head, x = shaped(1024, 32768, spec=spec), shaped(2, 16384, 1024, spec=P("data"))
+def test_chunks_exchange_no_more_than_the_whole(spec, batch):
+    head, x = shaped(1024, 32768, spec=spec), shaped(8, 8192, 1024, spec=P(batch))
 
     def exchanged(**options):
         gradient = jax.grad(jms.autocast(cross_entropy, "mixed_bfloat16", **options), (0, 1))
         step = lambda *args: jax.lax.with_sharding_constraint(
             gradient(*args), (head.sharding, x.sharding)
         )
-        labels = shaped(2, 16384, dtype=jnp.int32, spec=P("data"))
+        labels = shaped(8, 8192, dtype=jnp.int32, spec=P(batch))
         return sum(c.bytes for c in jms.estimate(step, head, x, labels, target="h100").collectives)
 
     assert exchanged() <= 1.01 * exchanged(fuse="off")

@@ -22,7 +22,7 @@ LIMITED = [row for rows in compiled.ROWS.values() for row in rows if row.memory 
 def test_memory_and_traffic(row):
     model = models.MODELS[row.model](remat=row.remat)
     ours = compiled.gradient(model, row.ours, row.target, **row.options)
-    figures = compiled.ratios(ours, compiled.gradient(model, row.over, row.target))
+    figures = compiled.ratios(ours, compiled.gradient(model, row.over, row.target, **row.shared))
     assert compiled.verdict(figures, (row.memory, row.moved)) == "met", figures
 
 
