@@ -111,6 +111,7 @@ def _with_custom_vjp(eqn: Eqn, at: Place, primal: Primal, rewrite: Rewrite) -> P
             at.scope,
             origins,
             destinations,
+            arithmetic=at.arithmetic,
             is_backward=not at.escapes_loss_scale,
             number=at.number,
             shares_number=True,

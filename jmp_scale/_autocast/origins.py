@@ -49,8 +49,9 @@ class Place:
       scope: The named scopes around it, from the outermost jaxpr in.
       origins: Where each operand comes from.
       destinations: In a user's backward rule, the argument to whose gradient each result adds.
-      near_choice: For each result, its nearness to a top-k, sort or argmax. See `uses.nearness`.
-      near_softmax: For each result, its nearness to an exponential, such as a softmax's.
+      arithmetic: Why its matmuls are no layers, or "". See `arithmetic.py`.
+      near_softmax: For each result, its nearness to an exponential or a choice, which is what
+        becomes of logits. See `uses.nearness`.
       feeds_loss: For each result, whether the loss depends on it. Empty if it depends on them all.
       is_backward: Whether this is a user's backward rule, which the loss scale reaches.
       number: How many matmuls come before it. An override can name a matmul by this, as `#3`.
@@ -61,7 +62,7 @@ class Place:
     scope: tuple[str, ...]
     origins: Origins
     destinations: Origins = ()
-    near_choice: tuple[int, ...] = ()
+    arithmetic: str = ""
     near_softmax: tuple[int, ...] = ()
     feeds_loss: tuple[bool, ...] = ()
     is_backward: bool = False

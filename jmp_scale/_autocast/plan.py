@@ -6,11 +6,11 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import jax.numpy as jnp
 
-from jmp_scale._autocast import accumulation, biases, group_sums, origins, rules, uses
+from jmp_scale._autocast import accumulation, arithmetic, biases, group_sums, origins, rules, uses
 from jmp_scale._autocast.origins import Kind, Leaf, Place
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._autocast.sites import Site
@@ -18,6 +18,7 @@ from jmp_scale._fusion.choose import fuse
 from jmp_scale._fusion.inputs import Frame
 from jmp_scale._fusion.search import UNTOUCHED, Options, Runner
 from jmp_scale._jaxpr import primitives as p, walk
+from jmp_scale._jaxpr.flat import Path
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, opened
 from jmp_scale._matmul.ops import kernels
 from jmp_scale._matmul.primitive import holds_matmul, matmul_p
@@ -98,6 +99,7 @@ def plan_body(
     repeats: int = 1,
     hidden_in: str | None = None,
     caller: tuple[Eqn, Frame] | None = None,
+    reasons: Mapping[Path, str] | None = None,
 ) -> Body:
     """Plans every matmul in a jaxpr.
 
@@ -108,12 +110,13 @@ def plan_body(
       repeats: How often the scans and kernel grids around it run it.
       hidden_in: The equation around it that cannot be rewritten, by name, if there is one.
       caller: The equation that calls it, and the frame of that equation.
+      reasons: The whole program's matmuls that are arithmetic. They are found if not given.
     """
+    reasons = arithmetic.find(jaxpr, at.origins) if reasons is None else reasons
     frame = Frame(jaxpr, caller)
     sources = origins.origins_in(jaxpr, at.origins)
     destinations = uses.destinations_in(jaxpr, at.destinations)
-    near_choice = uses.nearness(jaxpr, at.near_choice, p.CHOICES)
-    near_softmax = uses.nearness(jaxpr, at.near_softmax, p.EXPONENTIALS)
+    near_softmax = uses.nearness(jaxpr, at.near_softmax, p.EXPONENTIALS | p.CHOICES)
     live = uses.live_in(jaxpr, at.feeds_loss) if at.feeds_loss else None
 
     def feeds_loss(eqn: Eqn) -> tuple[bool, ...]:
@@ -130,7 +133,7 @@ def plan_body(
             scope=at.scope + walk.scopes(eqn),
             origins=origins.look_up(sources, eqn.invars),
             destinations=origins.look_up(destinations, eqn.outvars),
-            near_choice=tuple(near_choice.get(v, 0) for v in eqn.outvars),
+            arithmetic=at.arithmetic or reasons.get((*frame.calls, eqn), ""),
             near_softmax=tuple(near_softmax.get(v, 0) for v in eqn.outvars),
             feeds_loss=feeds_loss(eqn),
             is_backward=at.is_backward,
@@ -142,7 +145,7 @@ def plan_body(
             if not isinstance(place.origins[0], Kind):  # An activation is no table.
                 steps[eqn] = Lookup(eqn)
         elif walk.bodies(eqn):
-            steps[eqn] = _plan_call(frame, eqn, place, settings, repeats, hidden_in)
+            steps[eqn] = _plan_call(frame, eqn, place, settings, repeats, hidden_in, reasons)
         else:
             steps[eqn] = _plan_site(eqn, place, settings, repeats, hidden_in)
     sites = {eqn: step for eqn, step in steps.items() if isinstance(step, Site) and not hidden_in}
@@ -206,14 +209,13 @@ def _inside(place: Place, eqn: Eqn, body: Jaxpr) -> Place:
         number=place.number
         + (0 if place.shares_number else sum(map(origins.numbers_in_body, earlier))),
         destinations=() if walk.is_loop_condition(eqn, body) else place.destinations,
-        near_choice=() if walk.kind(eqn) in p.LOOPS else place.near_choice,
         near_softmax=() if walk.kind(eqn) in p.LOOPS else place.near_softmax,
         feeds_loss=place.feeds_loss and uses.wanted_inside(eqn, body, place.feeds_loss),
     )
 
 
 def _plan_call(
-    frame: Frame, eqn: Eqn, place: Place, settings: Settings, repeats: int, hidden_in: str | None
+    frame: Frame, eqn: Eqn, place: Place, settings: Settings, repeats: int, hidden_in: str | None, reasons: Mapping[Path, str]
 ) -> Call:
     name = walk.kind(eqn)
     if name == p.SCAN:
@@ -227,5 +229,5 @@ def _plan_call(
         repeats *= kernels.grid_steps(eqn)
         unknown = functools.partial(Place, place.scope, number=place.number, shares_number=True)
         inside = [(body, unknown((None,) * len(body.invars))) for body in walk.bodies(eqn)]
-    bodies = (plan_body(*x, settings, repeats, hidden_in, (eqn, frame)) for x in inside)
+    bodies = (plan_body(*x, settings, repeats, hidden_in, (eqn, frame), reasons) for x in inside)
     return Call(eqn, place, tuple(bodies))

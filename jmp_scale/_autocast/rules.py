@@ -20,7 +20,6 @@ REQUESTED = "its precision was asked for"
 _LEAST_8_BIT_DIMENSION = 16
 _TILE = 8  # No matrix unit takes a shorter side.
 _LEARNED_CHANNELS = 16  # A depthwise layer has at least so many, and an image filter fewer.
-_MOST_CHOICES = 512  # More than any router has experts, and fewer than a vocabulary has words.
 # A one-hot matmul on a table of at least this width and size is an embedding or an expert dispatch.
 _LEAST_WIDTH, _LARGE_TABLE = 32, 2**15
 
@@ -105,7 +104,7 @@ def _by_policy(eqn: Eqn, place: Place, settings: Settings, written: Recipe | Non
         return Decision(None, "exempt in the policy", exact=True)
     if (recipe := settings.recipe) is None:
         return Decision(None, "policy")
-    if reason := _gains_nothing(eqn, place) or _needs_precision(eqn, place):
+    if reason := _gains_nothing(eqn, place) or _needs_precision(eqn, place) or place.arithmetic:
         return Decision(None, reason, exact=True)
     if recipe.forward.bytes == 1 and (obstacle := _unfit_for_8_bits(eqn, place, recipe)):
         return Decision(written, ALREADY_REDUCED) if written else _widened(recipe, obstacle)
@@ -145,8 +144,6 @@ def _needs_precision(eqn: Eqn, place: Place) -> str | None:
         is_large = width >= _LEAST_WIDTH and depth * width >= _LARGE_TABLE
         if picked in (Kind.DISCRETE, Kind.LOGARITHM) or not is_large:
             return "selection or index arithmetic"
-    if any(place.near_choice) and (rows, columns)[left_role(place) == Role.INPUT] <= _MOST_CHOICES:
-        return "feeds a discrete choice"
     return None
 
 

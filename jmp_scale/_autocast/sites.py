@@ -68,7 +68,7 @@ class Site:
             spec=self.spec(saves_narrow=False) if self.recipe else None,
             stays_wide="" if self.is_narrow else self.reason,
             weight=self.roles.index(Role.WEIGHT),
-            may_be_router=not is_batched and (len(kinds) > 1 or any(self.place.near_choice)),
+            may_be_router=not is_batched and (len(kinds) > 1 or bool(self.place.arithmetic)),
         )
 
     def after_fusion(self, dot: Dot, note: str) -> "Site":

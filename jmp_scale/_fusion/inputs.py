@@ -26,10 +26,13 @@ class Frame:
     caller: tuple[Eqn, "Frame"] | None = None
 
     @property
+    def calls(self) -> tuple[Eqn, ...]:
+        """The equations around the body, from the outermost in."""
+        return (*self.caller[1].calls, self.caller[0]) if self.caller else ()
+
+    @property
     def is_in_loop(self) -> bool:
-        return self.caller is not None and (
-            walk.kind(self.caller[0]) in p.LOOPS or self.caller[1].is_in_loop
-        )
+        return any(walk.kind(eqn) in p.LOOPS for eqn in self.calls)
 
     def input_bounds(self, builder: Builder) -> dict[int, InputBounds]:
         """A function that bounds each of the builder's inputs. It does no work until called."""
