@@ -1,4 +1,4 @@
-"""Finding the matmuls that are arithmetic and not layers, so that rounding changes their meaning."""
+"""Finding the matmuls that are arithmetic and not layers, whose meaning rounding changes."""
 
 import math
 from collections.abc import Container, Iterator
@@ -14,8 +14,20 @@ from jmp_scale._jaxpr.walk import Jaxpr, is_var
 EXIT_TEST, SOLVE = "feeds a loop's exit test", "feeds a factorization or a solve"
 POWER, CHOICE = "a power of a matrix", "feeds a discrete choice"
 _SOLVERS = frozenset(
-    "cholesky lu eigh eig qr geqrf svd schur hessenberg tridiagonal triangular_solve "
-    "custom_linear_solve".split()
+    [
+        "cholesky",
+        "lu",
+        "eigh",
+        "eig",
+        "qr",
+        "geqrf",
+        "svd",
+        "schur",
+        "hessenberg",
+        "tridiagonal",
+        "triangular_solve",
+        "custom_linear_solve",
+    ]
 )
 _KEEPS_POWERS = {LINK, "convert_element_type", "copy", "stop_gradient", "name", "pvary"}
 

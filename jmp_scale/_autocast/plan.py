@@ -215,7 +215,13 @@ def _inside(place: Place, eqn: Eqn, body: Jaxpr) -> Place:
 
 
 def _plan_call(
-    frame: Frame, eqn: Eqn, place: Place, settings: Settings, repeats: int, hidden_in: str | None, reasons: Mapping[Path, str]
+    frame: Frame,
+    eqn: Eqn,
+    place: Place,
+    settings: Settings,
+    repeats: int,
+    hidden_in: str | None,
+    reasons: Mapping[Path, str],
 ) -> Call:
     name = walk.kind(eqn)
     if name == p.SCAN:

@@ -69,6 +69,7 @@ def find(flat: Flat) -> Iterator[Step]:
             # Either operand may be the weight. The nearest of some vectors is no layer's result.
             for side, count in enumerate((sizes.columns, sizes.rows)):
                 is_weight = flat.source(step.inputs[1 - side]) in flat.inputs or side == 0
-                if is_weight and 0 < count <= _MOST_CHOICES:
-                    if choice.name == "argmin" or _is_applied(flat, choice, step, side, count):
-                        yield step
+                if not is_weight or not 0 < count <= _MOST_CHOICES:
+                    continue
+                if choice.name == "argmin" or _is_applied(flat, choice, step, side, count):
+                    yield step

@@ -17,5 +17,11 @@ def is_node(value: object) -> bool:
     return nnx is not None and isinstance(value, nnx.Pytree)
 
 
+def is_mutable(value: object) -> bool:
+    """Whether `value` is such an object, or a bare variable."""
+    nnx = loaded()
+    return nnx is not None and isinstance(value, (nnx.Pytree, nnx.Variable))
+
+
 def holds_node(tree: object) -> bool:
     return loaded() is not None and any(map(is_node, jax.tree.leaves(tree, is_leaf=is_node)))

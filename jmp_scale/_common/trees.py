@@ -1,6 +1,7 @@
 """Classifying and casting pytree leaves, and naming them by path."""
 
 import fnmatch
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,3 +61,9 @@ def path_name(path: Sequence[Any]) -> str:
 def path_matches(pattern: str, path: str) -> bool:
     """Whether the glob `pattern` matches a run of whole `/`-separated parts of `path`."""
     return fnmatch.fnmatchcase(f"/{path}/", f"*/{pattern.strip('/')}/*")
+
+
+def holds_equinox_module(tree: PyTree) -> bool:
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    is_module = lambda node: isinstance(node, module)
+    return bool(module) and any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module)))

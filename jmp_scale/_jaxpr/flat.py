@@ -38,6 +38,9 @@ class Flat:
     Attributes:
       steps: In program order. A call with bodies has a step with no outputs, and links.
       inputs: The program's inputs.
+      outputs: Its results.
+      results: The results of each equation.
+      bodies: The inputs and the results of each body, by its call and its `id`.
       exits: The result of each while loop's condition, and that loop.
       writers: The steps that give each value. A carry or a branch's result has several.
       readers: The steps that read each value.
@@ -46,7 +49,9 @@ class Flat:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.steps: list[Step] = []
         self.exits: list[tuple[Node, Path]] = []
-        self.inputs, _ = self._add_body(jaxpr, ())
+        self.results: dict[Path, tuple[Node, ...]] = {}
+        self.bodies: dict[tuple[Path, int], tuple[list[Node], list[Node]]] = {}
+        self.inputs, self.outputs = self._add_body(jaxpr, ())
         self.writers: dict[Node, list[Step]] = collections.defaultdict(list)
         self.readers: dict[Node, list[Step]] = collections.defaultdict(list)
         for step in self.steps:
@@ -59,6 +64,7 @@ class Flat:
         node = lambda x: nodes.setdefault(x, Node(x)) if is_var(x) else Node(x)
         for eqn in opened(jaxpr).eqns:
             inputs, outputs = tuple(map(node, eqn.invars)), tuple(map(node, eqn.outvars))
+            self.results[*path, eqn] = outputs
             bodies = walk.rewritable_bodies(eqn)
             self.steps.append(Step(walk.kind(eqn), (*path, eqn), inputs, () if bodies else outputs))
             for body in bodies:
@@ -74,6 +80,7 @@ class Flat:
 
         eqn, start = path[-1], len(self.steps)
         inputs, results = self._add_body(body, path)
+        self.bodies[path, id(body)] = inputs, results
         self.steps[start:start] = links(LINK, given, inputs)
         carried = [inputs[i] for i in walk.carries(eqn, body)] if walk.kind(eqn) in p.LOOPS else []
         if walk.is_loop_condition(eqn, body):

@@ -4,11 +4,7 @@ As plain pytrees they would be copied, and BatchNorm and RNG updates would be lo
 """
 
 import contextlib
-import contextvars
 import dataclasses
-import inspect
-import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,127 +24,100 @@ class Modules:
       positions: Their positions among the leaves of `treedef`.
       paths: Their paths in `(args, kwargs)`.
       treedef: The structure of `(args, kwargs)`, in which each object is one leaf.
-      graphdef: NNX's description of the objects without their state.
     """
 
     nodes: tuple[object, ...] = ()
     positions: tuple[int, ...] = ()
     paths: tuple[KeyPath, ...] = ()
     treedef: PyTreeDef | None = None
-    graphdef: object = None
 
     @classmethod
     def take_from(cls, tree: PyTree) -> tuple["Modules", PyTree]:
         """Returns the objects, and the plain pytree `(everything else, their state)`."""
-        if not nnx.holds_node(tree):
+        if not any(map(nnx.is_mutable, jax.tree.leaves(tree, is_leaf=nnx.is_mutable))):
             return cls(), (tree, None)
         treedef: Any  # JAX's stubs give it a class that mypy cannot read.
-        pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=nnx.is_node)
-        found = [(leaf, i, path) for i, (path, leaf) in enumerate(pairs) if nnx.is_node(leaf)]
+        pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=nnx.is_mutable)
+        found = [(leaf, i, path) for i, (path, leaf) in enumerate(pairs) if nnx.is_mutable(leaf)]
         nodes, positions, paths = zip(*found, strict=True)
-        graphdef, state = nnx.loaded().split(nodes)
-        rest = treedef.unflatten([None if nnx.is_node(leaf) else leaf for _, leaf in pairs])
-        return cls(nodes, positions, paths, treedef, graphdef), (rest, state)
+        state = nnx.loaded().state(nodes)
+        rest = treedef.unflatten([None if nnx.is_mutable(leaf) else leaf for _, leaf in pairs])
+        return cls(nodes, positions, paths, treedef), (rest, state)
 
     def locate(self, path: KeyPath) -> tuple[int | None, KeyPath]:
         """Turns a path in the plain pytree into an argument's position and a path within it."""
         full = path[1:] if path[0].idx == 0 else (*self.paths[path[1].key], *path[2:])
         return (full[1].idx if full[0].idx == 0 else None), full[2:]
 
-    def put_back(self, plain: PyTree) -> tuple[PyTree, tuple[object, ...], Callable[[], PyTree]]:
+    @contextlib.contextmanager
+    def put_back(
+        self, plain: PyTree
+    ) -> Iterator[tuple[PyTree, tuple[object, ...], Callable[[], PyTree]]]:
         """Rebuilds the arguments with copies of the objects.
 
-        Returns:
-          The arguments, the copies, and a function that gives the state changed in them since.
+        Yields:
+          The arguments, the copies, and a function that gives what has changed in them since.
         """
         rest, state = plain
         if self.treedef is None:
-            return rest, (), lambda: None
+            yield rest, (), lambda: None
+            return
+        flax, tag = nnx.loaded(), object()
+        with flax.update_context(tag):
+            copies = self._copies(tag, state)
+            leaves = self.treedef.flatten_up_to(rest)
+            for i, copy in zip(self.positions, copies, strict=True):
+                leaves[i] = copy
+            graphdef, before = flax.graphdef(copies), _fingerprints(copies)
+
+            def changes() -> PyTree:
+                with flax.split_context(tag) as context:
+                    whole = context.split(copies)
+                if flax.graphdef(copies) != graphdef:
+                    return _Structure(whole[0]), whole[1]
+                now, variables = _fingerprints(copies), dict(flax.to_flat_state(whole[1]))
+                changed = {p: x for p, x in variables.items() if now[p][:2] != before[p][:2]}
+                return None, flax.from_flat_state(changed)
+
+            yield self.treedef.unflatten(leaves), copies, changes
+
+    def _copies(self, tag: object, state: PyTree = None) -> tuple[object, ...]:
+        """Copies of the objects, whose parts NNX can later match with theirs."""
         flax = nnx.loaded()
-        copies = flax.merge(self.graphdef, state, copy=True)
-        leaves = self.treedef.flatten_up_to(rest)
-        for i, copy in zip(self.positions, copies, strict=True):
-            leaves[i] = copy
-        flat = lambda: dict(flax.to_flat_state(flax.state(copies)))
-        before = {path: jax.tree.leaves(value) for path, value in flat().items()}
-
-        def changes() -> PyTree:
-            ids = lambda tree: list(map(id, jax.tree.leaves(tree)))
-            changed = {p: v for p, v in flat().items() if ids(v) != ids(before.get(p))}
-            return flax.from_flat_state(changed)
-
-        return self.treedef.unflatten(leaves), copies, changes
+        with flax.split_context(tag) as context:
+            graphdef, own = context.split(self.nodes)
+        with flax.merge_context(tag, True) as context:
+            return context.merge(
+                graphdef, jax.tree.map(lambda x: x, own if state is None else state)
+            )
 
     def update(self, changes: PyTree) -> None:
-        for i, state in (changes or {}).items():
-            nnx.loaded().update(self.nodes[i], state)
+        """Makes in the objects themselves the changes that were made in their copies."""
+        if changes is None:
+            return
+        (structure, state), flax, tag = changes, nnx.loaded(), object()
+        if structure is None:
+            for i, part in state.items():
+                flax.update(self.nodes[i], part)
+            return
+        with flax.update_context(tag):
+            copies = self._copies(tag)
+            with flax.split_context(tag) as context:
+                context.split(copies)
+            with flax.merge_context(tag, False) as context:
+                context.merge(structure.graphdef, state)
 
 
-# The scope of each module by its id, and the ids of the code objects of their `__call__`s.
-_names: contextvars.ContextVar[dict[int, str]] = contextvars.ContextVar("module names")
-_codes: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("module calls")
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Structure:
+    """The objects' attributes and variables, after some were added, removed or set."""
+
+    graphdef: object
 
 
-def _code_of_call(node: object) -> types.CodeType | None:
-    call = type(node).__call__
-    return getattr(call if inspect.isfunction(call) else inspect.unwrap(call), "__code__", None)
-
-
-def _first_argument(frame: types.FrameType) -> object:
-    code = frame.f_code
-    if code.co_argcount:
-        return frame.f_locals[code.co_varnames[0]]
-    is_variadic = code.co_flags & inspect.CO_VARARGS  # A decorator's wrapper takes `*args`.
-    rest = frame.f_locals[code.co_varnames[code.co_kwonlyargcount]] if is_variadic else ()
-    return next(iter(rest), None)
-
-
-@contextlib.contextmanager
-def _watching_calls() -> Iterator[None]:
-    """Opens a scope for the length of each call of a named module.
-
-    NNX has no hook for this, and Python looks `__call__` up on the class, which is the user's.
-    This thread's profile function sees the calls without changing anything.
-    """
-    names, codes = _names.get(), _codes.get()
-    running: list[tuple[types.FrameType, int, contextlib.ExitStack]] = []
-
-    def watch(frame: types.FrameType, event: str, _: object) -> None:
-        if event == "call" and id(frame.f_code) in codes:
-            node = id(_first_argument(frame))
-            if names.get(node) and not (running and running[-1][1] == node):  # Not `super()`.
-                running.append((frame, node, contextlib.ExitStack()))
-                running[-1][2].enter_context(jax.named_scope(names[node]))
-        elif event == "return" and running and running[-1][0] is frame:
-            running.pop()[2].close()
-
-    previous: Any = sys.getprofile()
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        # Before Python 3.12 cProfile uses this hook, and only it can put itself back.
-        getattr(previous, "enable", lambda: sys.setprofile(previous))()
-
-
-@contextlib.contextmanager
-def module_scopes(copies: tuple[object, ...], wanted: bool) -> Iterator[None]:
-    """Makes each submodule of `copies` open a scope named for its attribute when it is called.
-
-    It does nothing unless scopes are `wanted` here or by an enclosing trace.
-    """
-    found = nnx.loaded().iter_graph(copies) if copies and (wanted or _names.get({})) else ()
-    called = {path: node for path, node in found if nnx.is_node(node) and callable(node)}
-    names = {}
-    for path, node in called.items():
-        start = next((n for n in range(len(path) - 1, 1, -1) if path[:n] in called), 1)
-        names[id(node)] = "/".join(map(str, path[start:]))
-    codes = frozenset(id(_code_of_call(node)) for node in called.values())
-    names_token = _names.set({**_names.get({}), **names})
-    codes_token = _codes.set(codes | _codes.get(codes))
-    try:
-        with _watching_calls() if called else contextlib.nullcontext():
-            yield
-    finally:
-        _names.reset(names_token)
-        _codes.reset(codes_token)
+def _fingerprints(nodes: tuple[object, ...]) -> dict[object, tuple[object, ...]]:
+    """For each variable, its metadata and its arrays' ids, and the arrays to keep those taken."""
+    flax = nnx.loaded()
+    flat = {path: jax.tree.flatten(x) for path, x in flax.to_flat_state(flax.state(nodes))}
+    return {path: (tree, list(map(id, leaves)), leaves) for path, (leaves, tree) in flat.items()}

@@ -11,7 +11,8 @@ from jax.tree_util import KeyPath, PyTreeDef
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, path_name
 from jmp_scale._jaxpr.closures import with_live_rules
-from jmp_scale._jaxpr.nnx_modules import Modules, module_scopes
+from jmp_scale._jaxpr.nnx_modules import Modules
+from jmp_scale._jaxpr.nnx_scopes import module_scopes
 from jmp_scale._jaxpr.walk import Jaxpr, Value
 
 
@@ -81,10 +82,10 @@ def stage(
     traced_results: list[_Split] = []
 
     def flat(*arrays: Value) -> list[Value]:
-        (call_args, call_kwargs), copies, changes = modules.put_back(split.fill(arrays))
-        with module_scopes(copies, scoped):
-            result = fun(*call_args, **call_kwargs)
-        structure, outputs = _Split.of((result, changes()))
+        with modules.put_back(split.fill(arrays)) as ((call_args, call_kwargs), copies, changes):
+            with module_scopes(copies, scoped):
+                result = fun(*call_args, **call_kwargs)
+            structure, outputs = _Split.of((result, changes()))
         traced_results.append(structure)
         return outputs
 

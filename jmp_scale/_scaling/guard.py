@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jmp_scale._common.trees import PyTree, is_inexact, is_narrow, widen
-from jmp_scale._scaling import branches, checks, master as masters, moments
+from jmp_scale._common.trees import PyTree, holds_equinox_module, is_inexact, is_narrow, widen
+from jmp_scale._scaling import branches, checks, master as masters, moments, stale
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import takes_per_example_gradients
 from jmp_scale._scaling.monitor import Monitoring, new_monitor, observe
@@ -111,6 +111,7 @@ class Guard:
             grads = optax.LookaheadParams(grads, optax.tree.zeros_like(grads))
         layout = Layout.of(grads)
         scaled, param_leaves = self._checked_leaves(layout, grads, state, params, apply=apply)
+        stale.check(grads, state.scale.loss_scale)
         per_example = param_leaves is None and takes_per_example_gradients(state.inner_state)
         results = Results(
             layout,
@@ -159,6 +160,10 @@ class Guard:
         inner_state, master = optimizer.newest
         new_state = LossScaleState(scale, tally, fault, inner_state, master, monitor)
         out = results.finish(out, applied=good if self.skip_nonfinite else True)
+        if param_leaves and not apply and not results.bare and holds_equinox_module(params):
+            # `eqx.apply_updates` does not cast the sum back, as optax's does.
+            pairs = zip(out, param_leaves, strict=True)
+            out = [x.astype(p.dtype) if is_narrow(p) else x for x, p in pairs]
         tree = layout.put(out, params if apply else grads)
         return tree, with_earlier(new_state, optimizer.earlier)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import optax
 
 from jmp_scale._common import nnx
@@ -148,6 +149,16 @@ def current_scale(state: PyTree) -> jax.Array:
     """Returns the scale of a loss scale, or of an optimizer state with one inside."""
     found = _find(state)
     return found.scale.loss_scale if is_guard(found) else found.loss_scale
+
+
+def is_baked(state: PyTree) -> bool:
+    """Whether a state's scale changes from step to step, and is not a traced value."""
+    found = _find(state)
+    if not is_guard(found):
+        return False
+    factors = found.scale.growth_factor, found.scale.backoff_factor
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in (found.scale.loss_scale, *factors))
+    return not is_traced and any(np.any(np.asarray(x) != 1) for x in factors)
 
 
 def replace_guard(state: T, change: Callable[[LossScaleState], LossScaleState]) -> T:

@@ -1,0 +1,198 @@
+"""Running a backward pass so that a user's rule never sees the loss scale.
+
+Most backward passes are linear in the loss's cotangent, so the scale passes through them unchanged.
+A rule that clips, normalizes or adds noise is not, and must get what it would get in float32.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmp_scale._common.trees import is_inexact, widen
+from jmp_scale._jaxpr import primitives as p, walk
+from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, Node, Path, Step
+from jmp_scale._jaxpr.replay import Env, as_if, bind, shard_map_like
+from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, is_var, opened
+from jmp_scale._scaling.scales import times
+
+# These are linear in all their operands together, so one that is a constant must be zero.
+_SUMS = {*p.SUMS, "select_n", "concatenate", "pad", "dynamic_update_slice", "scatter-add"}
+_PRODUCTS = {"mul", *p.MATMULS}
+_NONLINEAR = {*p.ELEMENTWISE, *p.CHOICES, *p.REDUCTIONS, *p.CUSTOM_RULES} - {
+    *p.MOVES,
+    "reduce_sum",
+    "reduce_precision",
+} | set(
+    [
+        "cummax",
+        "cummin",
+        "cumprod",
+        "reduce_prod",
+        "bitcast_convert_type",
+        "nextafter",
+        "atan",
+        "atan2",
+        "tan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "debug_callback",
+        "debug_print",
+        "pure_callback",
+        "io_callback",
+        "pmax",
+        "pmin",
+    ]
+)
+_ENTERED = {p.JIT, p.CLOSED_CALL, p.REMAT, p.SCAN, p.COND, p.SHARD_MAP}
+
+
+def _is_float(node: Node) -> bool:
+    return bool(jnp.issubdtype(getattr(node.atom.aval, "dtype", bool), jnp.inexact))
+
+
+class _Backward:
+    """A program in which each float that depends on the cotangent is held times the scale."""
+
+    def __init__(self, jaxpr: Jaxpr, seed: int) -> None:
+        self.flat = Flat(jaxpr)
+        self.dependent = self.flat.after([self.flat.inputs[seed]], lambda step: True)
+        read = (step for step in self.flat.steps if self.dependent.intersection(step.inputs))
+        self.nonlinear = {step.path for step in read if not self._is_linear(step)}
+        links = (step for step in self.flat.steps if step.name in (LINK, CARRY))
+        shifted = {step.path for step in links if self._adds_a_constant(step)}
+        self.changed = {path[:i] for path in self.nonlinear | shifted for i in range(len(path) + 1)}
+        self.steps = {s.path: s for s in self.flat.steps if s.name not in (LINK, CARRY)}
+
+    @property
+    def has_float16(self) -> bool:
+        return any(getattr(x.atom.aval, "dtype", None) == jnp.float16 for x in self.flat.readers)
+
+    def _is_zero(self, node: Node) -> bool:
+        atom = self.flat.source(node).atom
+        return not is_var(atom) and not np.any(atom.val)  # type: ignore[union-attr]
+
+    def _adds_a_constant(self, step: Step) -> bool:
+        others = (x for x in step.inputs if x not in self.dependent and _is_float(x))
+        return step.outputs[0] in self.dependent and not all(map(self._is_zero, others))
+
+    def _is_linear(self, step: Step) -> bool:
+        """What is not known, such as a kernel, is taken to be."""
+        places = [i for i, x in enumerate(step.inputs) if x in self.dependent and _is_float(x)]
+        if step.name in _SUMS:
+            return not self._adds_a_constant(step)
+        if step.name in _PRODUCTS:
+            return len(places) == 1
+        if step.name == "div":
+            return places == [0]
+        if step.name == "convert_element_type":
+            return bool(places) and _is_float(step.outputs[0])
+        if step.name in p.CUSTOM_RULES:
+            return True  # Its body has steps of its own.
+        return (bool(places) and step.name not in _NONLINEAR) or step.name in {
+            LINK,
+            CARRY,
+            *_ENTERED,
+        }
+
+    def is_scaled(self, node: Node) -> bool:
+        return node in self.dependent and _is_float(node)
+
+
+def _converted(x: Value, factor: Value) -> Value:
+    return times(x, factor).astype(jnp.result_type(x))
+
+
+class _Runner:
+    """Takes the scale out before each nonlinear step, and puts it back after."""
+
+    def __init__(self, backward: _Backward, scale: Value) -> None:
+        self.backward, self.scale = backward, scale
+
+    def _as(
+        self, targets: Sequence[Node], given: Sequence[Node], xs: Sequence[Value]
+    ) -> list[Value]:
+        """Scales the constants that take the place of scaled values."""
+        is_scaled = self.backward.is_scaled
+        return [
+            _converted(x, self.scale) if is_scaled(target) and not is_scaled(source) else x
+            for target, source, x in zip(targets, given, xs, strict=True)
+        ]
+
+    def body(self, jaxpr: Jaxpr, path: Path, args: Sequence[Value]) -> list[Value]:
+        env = Env.of(jaxpr, args)
+        for eqn in opened(jaxpr).eqns:
+            with as_if(eqn):
+                env.write(eqn.outvars, self._equation((*path, eqn), env.read(eqn.invars)))
+        return env.read(opened(jaxpr).outvars)
+
+    def _equation(self, path: Path, args: list[Value]) -> list[Value]:
+        eqn, backward = path[-1], self.backward
+        if path not in backward.changed:
+            return bind(eqn, args)
+        step = backward.steps[path]
+        if step.name in _ENTERED:
+            return self._call(step, args)
+        is_scaled = list(map(backward.is_scaled, step.inputs))
+        if step.name in p.ELEMENTWISE:  # Unscaled, a float16 value could underflow.
+            args = [widen(x) if is_inexact(x) else x for x in args]
+        pairs = zip(args, is_scaled, strict=True)
+        results = bind(eqn, [_converted(x, 1 / self.scale) if is_so else x for x, is_so in pairs])
+        outputs = backward.flat.results[path]
+        return [
+            times(x, self.scale).astype(walk.aval_of(node.atom).dtype)
+            if backward.is_scaled(node)
+            else x
+            for x, node in zip(results, outputs, strict=True)
+        ]
+
+    def _call(self, step: Step, args: list[Value]) -> list[Value]:
+        eqn, flat = step.path[-1], self.backward.flat
+        outputs = flat.results[step.path]
+
+        def run(body: Jaxpr, *values: Value) -> list[Value]:
+            results = self.body(body, step.path, values)
+            return self._as(outputs, flat.bodies[step.path, id(body)][1], results)
+
+        bodies = walk.rewritable_bodies(eqn)
+        if step.name == p.COND:
+            return lax.switch(args[0], [functools.partial(run, x) for x in bodies], *args[1:])
+        if step.name == p.SHARD_MAP:
+            return shard_map_like(eqn, functools.partial(run, bodies[0]), args)
+        if step.name == p.SCAN:
+            args = self._as(flat.bodies[step.path, id(bodies[0])][0], step.inputs, args)
+            return _scan(eqn, functools.partial(run, bodies[0]), args)
+        if step.name == p.REMAT and eqn.params["prevent_cse"]:
+            args = lax.optimization_barrier(args)
+        return run(bodies[0], *args)
+
+
+def _scan(eqn: Eqn, body: Callable[..., list[Value]], args: Sequence[Value]) -> list[Value]:
+    fixed, carried, sliced = ([args[i] for i in part] for part in walk.scan_inputs(eqn))
+
+    def trip(carry: list[Value], xs: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = body(*fixed, *carry, *xs)
+        return results[: len(carry)], results[len(carry) :]
+
+    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+    carry, stacks = lax.scan(trip, carried, sliced, **options)
+    return [*carry, *stacks]
+
+
+def run(jaxpr: Jaxpr, args: Sequence[Value], scale: Value) -> tuple[list[Value], list[bool]]:
+    """Runs a program whose first input is the loss's cotangent, of one.
+
+    Returns:
+      Its results, and whether each is already multiplied by the scale.
+    """
+    backward = _Backward(jaxpr, 0)
+    if backward.changed and not backward.has_float16:  # Nothing needs the scale on the way.
+        env = Env.of(jaxpr, args)
+        env.run(opened(jaxpr).eqns)
+        return env.read(opened(jaxpr).outvars), [False] * len(opened(jaxpr).outvars)
+    results = _Runner(backward, scale).body(jaxpr, (), [_converted(args[0], scale), *args[1:]])
+    is_linear = not backward.changed
+    return results, [is_linear or backward.is_scaled(node) for node in backward.flat.outputs]
