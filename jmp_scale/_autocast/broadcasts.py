@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmp_scale._autocast.group_sums import is_large_and_plain
+from jmp_scale._jaxpr.lowering import row_major
 from jmp_scale._jaxpr.walk import Eqn, Value, Var, aval_of, is_var
-from jmp_scale._kernels.row_major import row_major
 
 
 def _spread(x: Value, shape: tuple[int, ...]) -> Value:
@@ -17,7 +17,7 @@ def _spread(x: Value, shape: tuple[int, ...]) -> Value:
     # To sum the gradient of learned positions, XLA may lay the whole residual stream out with the
     # batch last, and then transpose it for every matmul.
     if len(shape) == 3 and shape[0] > 1 and x.shape == (1, *shape[1:]):
-        return row_major(jnp.broadcast_to(x, shape))
+        return row_major(jnp.broadcast_to(x, shape), if_sharded=False)
     return x
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._autocast.api import without_autocast
+from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._common.report import Report, byte_size, table
 from jmp_scale._common.trees import PyTree, is_inexact
 from jmp_scale._jaxpr.derivatives import restrict
@@ -54,7 +55,9 @@ def _scopes_of_variables(jaxpr: Jaxpr) -> dict[Var, str]:
         inner = _scopes_of_variables(body) if body else {}
         for i, var in enumerate(eqn.outvars):
             deeper = inner.get(out, "") if body and is_var(out := body.outvars[i]) else ""
-            found[var] = "/".join(filter(None, (*scopes(eqn), deeper)))
+            found[var] = "/".join(
+                x for x in (*scopes(eqn), deeper) if x not in ("", FULL_PRECISION)
+            )
     return found
 
 

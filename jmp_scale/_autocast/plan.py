@@ -182,7 +182,7 @@ def _plan_site(
     if name in p.MATMULS:
         place = dataclasses.replace(place, origins=place.origins[:2])  # Group sizes are no weight.
         recipe, reason, exact = rules.decide(eqn, place, settings)
-    elif walk.aval_of(eqn.invars[0]).dtype != jnp.float32:
+    elif all(walk.aval_of(x).dtype != jnp.float32 for x in eqn.invars):
         recipe, reason = None, "not float32"
     else:
         is_exempt = rules.FULL_PRECISION in place.scope

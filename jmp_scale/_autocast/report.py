@@ -9,6 +9,7 @@ from jmp_scale._autocast.plan import Body
 from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._autocast.sites import Site
 from jmp_scale._common.report import Report, table
+from jmp_scale._jaxpr.primitives import FOREIGN
 from jmp_scale._jaxpr.walk import Eqn, aval_of
 from jmp_scale._matmul.ops import OPERATIONS, kernels
 from jmp_scale._matmul.primitive import matmul_p, replaced_equation
@@ -89,7 +90,7 @@ def _why(matmul: PlannedMatmul) -> str:
 def _flops(eqn: Eqn) -> int:
     if operation := OPERATIONS.get(eqn.primitive.name):
         return operation.sizes(eqn).flops
-    return kernels.attention_flops(eqn)
+    return 0 if eqn.primitive.name in FOREIGN else kernels.attention_flops(eqn)
 
 
 def describe(site: Site) -> PlannedMatmul:
@@ -98,7 +99,11 @@ def describe(site: Site) -> PlannedMatmul:
     if eqn.primitive is matmul_p:
         eqn, recipe = replaced_equation(eqn), eqn.params["spec"].recipe
     avals = list(map(aval_of, eqn.invars[:2]))
-    widest = max((aval.dtype for aval in avals), key=lambda dtype: dtype.itemsize)
+    widest = max(
+        (aval.dtype for aval in avals),
+        key=lambda dtype: dtype.itemsize,
+        default=jnp.dtype("float32"),
+    )
     dtype = jnp.dtype(recipe.element) if recipe else widest
     # Beside a real name, a bare index is a batch's place in its tuple, and not a weight.
     leaves = list(filter(None, site.place.paths))

@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.standard import StandardAttention
 from jmp_scale._fusion.terms import Term
+from jmp_scale._jaxpr.lowering import is_local
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels import cudnn, partition, splash, stand_in
 from jmp_scale._kernels.flash import Core, Kept, Operands
@@ -82,7 +83,7 @@ class SplashKernel:
 
     def lower(self, context: mlir.LoweringRuleContext, fun: Compute, *args: Value) -> Value | None:
         """XLA cannot partition a Pallas kernel, so each device must have its own operands."""
-        if _in_checked_shard_map() or not partition.is_local(context):
+        if _in_checked_shard_map() or not is_local(context):
             return None
         core = splash.Splash(self.standard.logits.scale, self.standard.logits.cap)
         attend = functools.partial(_attend, self.standard, lambda _: core)

@@ -14,6 +14,9 @@ BLOCK_SCALED_DOT = "__op$block_scaled_dot"  # XLA's call behind `jax.nn.scaled_m
 DOT, CONVOLUTION, RAGGED_DOT = "dot_general", "conv_general_dilated", "ragged_dot_general"
 MATMULS = frozenset({DOT, CONVOLUTION, RAGGED_DOT})
 GATHER = "gather"
+# These multiply matrices, or may, in code that no jaxpr shows.
+EXPORTED = "call_exported"
+FOREIGN = _names("bcoo_dot_general bcsr_dot_general scaled_dot noinline") | {EXPORTED}
 
 JIT, SCAN, WHILE, COND, REMAT, SHARD_MAP = "jit", "scan", "while", "cond", "remat2", "shard_map"
 CLOSED_CALL = core.primitives.closed_call_p.name  # Newer JAX calls it "eval_jaxpr".

@@ -16,18 +16,11 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jmp_scale._jaxpr.lowering import is_local
 from jmp_scale._jaxpr.walk import Value
 
 Function = Callable[..., Sequence[Value]]
 QUERIES, KEYS, BIAS, SUMS, LENGTHS = "b.n.", "b.k.", "bn..", "bn.", "b"
-
-
-def is_local(context: mlir.LoweringRuleContext) -> bool:
-    """Whether the operands are already one device's own."""
-    given: Value = context.module_context.axis_context
-    if hasattr(given, "mesh"):
-        return {*given.manual_axes, *given.mesh.manual_axes} == set(given.mesh.axis_names)
-    return bool(given.num_devices == 1)
 
 
 def with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:

@@ -16,8 +16,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jmp_scale._common.trees import is_inexact
 from jmp_scale._jaxpr.derivatives import nonzero, with_zeros
+from jmp_scale._jaxpr.lowering import is_local
 from jmp_scale._jaxpr.walk import Aval, Value
-from jmp_scale._kernels import partition
 from jmp_scale._kernels.blocks import over_blocks
 from jmp_scale._kernels.schedule import Call, Mode, Schedule, compute, prepare
 from jmp_scale._matmul.primitive import MappedAxis
@@ -52,7 +52,7 @@ def _lower(
     for kernel in (each for each in kernels if each.platform == platform):
         if (results := kernel.lower(context, fun, *args)) is not None:
             return results
-    spread = None if partition.is_local(context) else call.schedule.spread
+    spread = None if is_local(context) else call.schedule.spread
     call = dataclasses.replace(call, schedule=spread or call.schedule)
     blocks = functools.partial(compute, call=call, is_spread=spread is not None)
     return mlir.lower_fun(blocks)(context, *args)

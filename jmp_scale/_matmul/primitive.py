@@ -14,6 +14,7 @@ ragged product the group sizes. Its parameters are:
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
@@ -48,7 +49,9 @@ def matmul(
 
 def holds_matmul(eqn: Eqn) -> bool:
     name = walk.kind(eqn)
-    is_matmul = name in p.MATMULS or name == p.CUDNN_ATTENTION or eqn.primitive is matmul_p
+    if name == p.EXPORTED:
+        return bool(re.search(r"\.(dot_general|convolution)", eqn.params["exported"].mlir_module()))
+    is_matmul = name in {*p.MATMULS, *p.FOREIGN, p.CUDNN_ATTENTION} or eqn.primitive is matmul_p
     return is_matmul or any(map(_body_holds_matmul, walk.bodies(eqn)))
 
 
@@ -86,7 +89,8 @@ def replaced_equation(eqn: Eqn) -> Eqn:
 @matmul_p.def_abstract_eval
 def _abstract_eval(*avals: Aval, spec: Spec, scaled: Scaled, raw: bool) -> Aval:
     (aval,) = _traced(avals, spec, scaled).out_avals
-    return aval.update(dtype=jnp.dtype(spec.product.result)) if raw else aval
+    dtype = jnp.bfloat16 if rounding.packs_result(spec) else spec.product.result
+    return aval.update(dtype=jnp.dtype(dtype)) if raw else aval
 
 
 def _run(
@@ -94,7 +98,8 @@ def _run(
 ) -> jax.Array:
     (left, right), groups = operands(args, scaled), groups_in(args, scaled)
     if raw:
-        return product.multiply(backend, spec, left, right, *groups)
+        result = product.multiply(backend, spec, left, right, *groups)
+        return rounding.packed(result) if rounding.packs_result(spec) else result
     return product.compute(backend, spec, left, right, *groups)
 
 
@@ -153,7 +158,8 @@ def _jvp(
     if spec.saves_narrow and not raw:
         rounded = [rounding.quantize(spec, side, x) for side, x in enumerate(sides)]
         result = matmul(spec, rounded[0], rounded[1], *groups, raw=True)
-        result = rounding.decode(result, *rounding.result_scales(spec, rounded, result.ndim))
+        scales = rounding.result_scales(spec, rounded, result.ndim)
+        result = rounding.decode(result, *scales, is_packed=rounding.packs_result(spec))
     else:
         result = matmul(spec, sides[0], sides[1], *groups, raw=raw)
     pairs = enumerate(by_operand(tangents, scaled))

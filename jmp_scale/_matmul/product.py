@@ -10,7 +10,14 @@ from jmp_scale._jaxpr.walk import Eqn, opened
 from jmp_scale._matmul.backends import Backend, block_scaled
 from jmp_scale._matmul.backends.reference import Kernel
 from jmp_scale._matmul.ops import bilinear
-from jmp_scale._matmul.rounding import Operand, decode, quantize, result_scales
+from jmp_scale._matmul.rounding import (
+    Operand,
+    decode,
+    is_coarse,
+    quantize,
+    result_scales,
+    without_idle_rows,
+)
 from jmp_scale._matmul.spec import RESULT, Spec
 from jmp_scale._precision.recipes import Role
 
@@ -44,6 +51,10 @@ def compute(
     backend: Backend | None, spec: Spec, left: Operand, right: Operand, *groups: jax.Array
 ) -> jax.Array:
     """The product of two operands, in float32."""
+    if is_coarse(spec, 0) and left.scale is None:
+        left = Operand(without_idle_rows(spec, 0, left.values, right.values))
+    if is_coarse(spec, 1) and right.scale is None:
+        right = Operand(without_idle_rows(spec, 1, right.values, left.values))
     operands = quantize(spec, 0, left, right), quantize(spec, 1, right, left)
     raw = multiply(backend, spec, *operands, *groups)
     return decode(raw, *result_scales(spec, operands, raw.ndim))

@@ -15,17 +15,28 @@ from jmp_scale._jaxpr.walk import nominal
 from jmp_scale._matmul.spec import RESULT, Spec
 from jmp_scale._precision import blocks
 from jmp_scale._precision.quantizers import Quantizer
+from jmp_scale._precision.recipes import Role
 
 
 class Operand(NamedTuple):
-    """An array, or its elements with their scales and their blocks' scales, all of one rank."""
+    """An array, or its elements with their scales and their blocks' scales, all of one rank.
+
+    Scaled float16 elements are `packed` in a bfloat16 array. A tangent has its value's dtype, and
+    that of a second derivative has no scale, so it would underflow in float16.
+    """
 
     values: jax.Array
     scale: jax.Array | None = None
     blocks: jax.Array | None = None
 
+    @property
+    def is_packed(self) -> bool:
+        return self.scale is not None and self.values.dtype == jnp.bfloat16
+
     def within_blocks(self) -> jax.Array:
         """The elements times their blocks' scales, which bfloat16 holds exactly."""
+        if self.is_packed:
+            return _unpacked(self.values)
         if self.blocks is None:
             return self.values
         # Without the barrier, XLA may drop a cast that is widened again.
@@ -34,7 +45,22 @@ class Operand(NamedTuple):
 
     def exact(self) -> jax.Array:
         """Dequantizes the operand to float32."""
-        return decode(self.within_blocks(), *(() if self.scale is None else (self.scale,)))
+        values = self.values if self.is_packed else self.within_blocks()
+        scales = () if self.scale is None else (self.scale,)
+        return decode(values, *scales, is_packed=self.is_packed)
+
+
+def packed(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.bfloat16)
+
+
+def _unpacked(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.float16)
+
+
+def packs_result(spec: Spec) -> bool:
+    """Whether a raw product is scaled float16, as a convolution's is."""
+    return spec.product.result == "float16" and spec.quantizer(0).group is not None
 
 
 # Only second derivatives use the next two rules. The tangent of scaled elements is left unscaled,
@@ -43,7 +69,8 @@ class Operand(NamedTuple):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _elements(quantizer: Quantizer, x: jax.Array, *rest: jax.Array | None) -> jax.Array:
-    return quantizer.elements(x, *rest)  # type: ignore[arg-type]
+    elements = quantizer.elements(x, *rest)  # type: ignore[arg-type]
+    return packed(elements) if elements.dtype == jnp.float16 else elements
 
 
 @_elements.defjvp
@@ -55,11 +82,12 @@ def _elements_jvp(
             "A second derivative would pass through a saved 8-bit value, which is too coarse for "
             "it. Use autocast(..., recompute='off')."
         )
-    return _elements(quantizer, *primals), tangents[0].astype(quantizer.element)
+    return _elements(quantizer, *primals), tangents[0].astype(jnp.bfloat16)
 
 
-@jax.custom_jvp
-def _unscaled(values: jax.Array, *scales: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _unscaled(is_packed: bool, values: jax.Array, *scales: jax.Array) -> jax.Array:
+    values = _unpacked(values) if is_packed else values
     if len(scales) == 2:  # Their product could overflow or vanish where the result does not.
         scales = jnp.minimum(*scales), jnp.maximum(*scales)
     return functools.reduce(jnp.multiply, scales, values.astype(jnp.float32))
@@ -67,17 +95,17 @@ def _unscaled(values: jax.Array, *scales: jax.Array) -> jax.Array:
 
 @functools.partial(_unscaled.defjvp, symbolic_zeros=True)
 def _unscaled_jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    is_packed: bool, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    result = _unscaled(*primals)
+    result = _unscaled(is_packed, *primals)
     if isinstance(tangents[0], SymbolicZero):
         return result, jnp.zeros_like(result)
     return result, tangents[0].astype(jnp.float32)
 
 
-def decode(values: jax.Array, *scales: jax.Array) -> jax.Array:
+def decode(values: jax.Array, *scales: jax.Array, is_packed: bool = False) -> jax.Array:
     """Widens `values` to float32, and multiplies them by their scales."""
-    return _unscaled(values, *scales) if scales else values.astype(jnp.float32)
+    return _unscaled(is_packed, values, *scales) if scales else values.astype(jnp.float32)
 
 
 class _Layout(NamedTuple):
@@ -127,7 +155,7 @@ def _encode(
 
 def _is_quantized_for(quantizer: Quantizer, layout: _Layout, operand: Operand) -> bool:
     values, scale, block_scales = operand
-    if scale is None or values.dtype != quantizer.element:
+    if scale is None or ("float16" if operand.is_packed else values.dtype) != quantizer.element:
         return False
     dtype = quantizer.block_scale
     wanted = dtype and blocks.scale_shape(values.shape, layout.blocked, dtype)
@@ -164,12 +192,35 @@ def quantize(spec: Spec, side: int, operand: Operand, other: Operand | None = No
     return _encode(quantizer, layout, spec.bounded[side], values, *seeds)
 
 
+def is_coarse(spec: Spec, side: int) -> bool:
+    """Whether this is the input in a weight's gradient, in a format with next to no range.
+
+    Its rows share their scales, so it is rounded only when the cotangent shows which rows count.
+    """
+    is_input = (spec.roles[side], spec.roles[RESULT]) == (Role.INPUT, Role.WEIGHT)
+    return is_input and spec.quantizer(side).element in ("int8", "float4_e2m1fn")
+
+
+def without_idle_rows(spec: Spec, side: int, x: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """Zeroes the rows of `x` that have no cotangent, such as padding, so that they set no scale."""
+    own, other = spec.axes(side), spec.axes(1 - side)
+    shared = [other.index(name) for name in own if name in other]
+    rest = [i for i in range(cotangent.ndim) if i not in shared]
+    is_used = (cotangent != 0).transpose(*shared, *rest).any(range(len(shared), cotangent.ndim))
+    new = [i for i in range(x.ndim) if i >= len(own) or own[i] not in other]
+    is_used = lax.expand_dims(is_used, new)
+    fits = all(n in (1, m) for n, m in zip(is_used.shape, x.shape, strict=True))
+    return jnp.where(is_used | ~jnp.isfinite(x), x, 0) if fits else x
+
+
 def to_save(spec: Spec, side: int, operand: Operand) -> tuple[Operand, bool]:
     """The residual to save of an operand of the backward product `spec`, and if it is rotated."""
     quantizer, shape = spec.quantizer(side), operand.values.shape
     layout = _layout(spec, side, len(shape))
     # It is saved as it is if rounding would add to it: a scale for each element, when nothing is
     # contracted, or the padding of a rotation.
+    if is_coarse(spec, side) and operand.scale is None:
+        return Operand(operand.values.astype(jnp.bfloat16)), False
     is_single = not (layout.blocked if quantizer.block_scale else layout.shared)
     if (is_single and quantizer.group in ("row", "block")) or (
         quantizer.is_rotated and shape[layout.blocked[0]] % blocks.HADAMARD_SIZE

@@ -171,10 +171,10 @@ def bits_of(name: str) -> int:
 
 
 def with_scaling(recipe: Recipe, always: bool, margin: int) -> Recipe:
-    """Gives each scaled operand `margin` bits of headroom, and if `always`, scales the others."""
+    """Gives each scaled operand `margin` bits of headroom, and if `always`, scales float16 too."""
 
     def scaled(quantizer: Quantizer, _: Role) -> Quantizer:
-        if quantizer.group is None and not (always and quantizer.bytes < 4):
+        if quantizer.group is None and not (always and quantizer.element == "float16"):
             return quantizer
         group = quantizer.group or "tensor"
         return dataclasses.replace(quantizer, group=group, headroom=margin)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,12 @@ Shape = tuple[int, ...]
 
 _MANTISSA = 4
 _STEP = 1 << (rounding.FRACTION - _MANTISSA)
+# The bits of mantissa in each binade, from a group's highest down. Far under its largest value, an
+# element needs only to be right on average. Squares, which are unsigned, span twice the binades.
+_BITS = {
+    jnp.dtype("int8"): (4,) * 3 + (3,) * 4 + (2,) * 4 + (1,) * 8 + (0,) * 15,
+    jnp.dtype("uint8"): (4,) * 7 + (3,) * 7 + (2,) * 8 + (1,) * 14 + (0,) * 27,
+}
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 32
 # The numbers of shards that an axis must allow, and should allow, without cutting a group.
 _MIN_SHARDS, _PREFERRED_SHARDS = 8, 32
@@ -81,24 +88,38 @@ def _magnitudes(x: jax.Array) -> jax.Array:
     return jnp.minimum(bits, limit)
 
 
-def exponents_for(x: jax.Array, dtype: DTypeLike, counts: Shape) -> jax.Array:
+def exponents_for(x: jax.Array, counts: Shape) -> jax.Array:
     """Each group's exponent, with `counts` groups along each axis. They span float32's range."""
     highest = (_magnitudes(x) + (_STEP - 1)) >> rounding.FRACTION  # It leaves room to round up.
-    binades = jnp.iinfo(dtype).max >> _MANTISSA
     # Reduced as bytes, the exponents leave the kernel in their final form.
-    needed = jnp.maximum(highest - (binades - 1), 1).astype(jnp.uint8)
-    return _in_groups(needed, counts).max(range(1, 2 * x.ndim, 2))
+    return _in_groups(highest.astype(jnp.uint8), counts).max(range(1, 2 * x.ndim, 2))
+
+
+def _runs(dtype: DTypeLike) -> Iterator[tuple[int, int, int]]:
+    """From zero up, each run of even steps among the bits: its start, length and dropped bits."""
+    start = 0
+    for bits, run in itertools.groupby((0, *reversed(_BITS[jnp.dtype(dtype)]))):
+        length = len(list(run)) << rounding.FRACTION
+        yield start, length, rounding.FRACTION - bits
+        start += length
+
+
+def _lowest(exponents: jax.Array, like: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return _broadcast_exponents(exponents, like) - (len(_BITS[jnp.dtype(dtype)]) - 1)
 
 
 def quantize(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayLike) -> jax.Array:
-    """Returns a code for each element.
-
-    int8 has a sign and spans 11 binades. uint8, which is for squares, spans 19. An exponent only
-    shifts the grid by a power of two, so a value that has not changed stays exactly as it was.
-    """
-    bits = _magnitudes(x)
-    code = rounding.encode(bits, _broadcast_exponents(exponents, x), _MANTISSA, noise)
-    code = jnp.minimum(code, jnp.iinfo(dtype).max)  # The exponents' kernel may round differently.
+    """Returns a code for each element. int8 has a sign, and uint8 is for squares."""
+    bits, runs = _magnitudes(x), list(_runs(dtype))
+    place = rounding.above(bits, _lowest(exponents, x, dtype))
+    dropped = functools.reduce(
+        lambda found, run: jnp.where(place >= run[0], run[2], found), runs, jnp.int32(0)
+    )
+    place += (jnp.asarray(noise) >> (32 - dropped).astype(jnp.uint32)).astype(jnp.int32)
+    place = place >> dropped << dropped
+    steps = sum(jnp.clip(place - start, 0, length) >> shift for start, length, shift in runs)
+    # The exponents' kernel may round differently.
+    code = jnp.where(bits == 0, 0, jnp.minimum(steps, jnp.iinfo(dtype).max))
     if jnp.issubdtype(dtype, jnp.signedinteger):
         return jnp.where(x < 0, -code, code).astype(dtype)
     # Adam divides by the root of its squares, so one that is not zero must never become zero.
@@ -106,8 +127,16 @@ def quantize(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayL
 
 
 @jax.jit
-def dequantize(code: jax.Array, exponents: jax.Array) -> jax.Array:
-    """The float32 values of codes from `quantize`."""
+def dequantize(code: jax.Array, exponents: jax.Array, version: jax.Array) -> jax.Array:
+    """The float32 values of codes from `quantize`, in the format of that `version`."""
     wide = code.astype(jnp.int32)
-    size = rounding.decode(jnp.abs(wide), _broadcast_exponents(exponents, code), _MANTISSA)
+    steps, place, first = jnp.abs(wide), _lowest(exponents, code, code.dtype) - 1, 0
+    place <<= rounding.FRACTION
+    for _, length, shift in _runs(code.dtype):
+        place += jnp.clip(steps - first, 0, length >> shift) << shift
+        first += length >> shift
+    bits = jnp.where(steps == 0, 0, jnp.maximum(place, 0))
+    # In format 2 every binade has four bits, and the exponent is that of the lowest.
+    even = rounding.decode(steps, _broadcast_exponents(exponents, code), _MANTISSA)
+    size = jnp.where(version == 2, even, lax.bitcast_convert_type(bits, jnp.float32))
     return jnp.where(wide < 0, -size, size)

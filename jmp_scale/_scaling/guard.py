@@ -11,7 +11,15 @@ import optax
 from jax import lax
 
 from jmp_scale._common.trees import PyTree, holds_equinox_module, is_inexact, is_narrow, widen
-from jmp_scale._scaling import branches, checks, master as masters, moments, stale
+from jmp_scale._scaling import (
+    branches,
+    chains,
+    checks,
+    master as masters,
+    moments,
+    placeholders,
+    stale,
+)
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import takes_per_example_gradients
 from jmp_scale._scaling.monitor import Monitoring, new_monitor, observe
@@ -64,8 +72,13 @@ class Guard:
     master_bits: int = 32
     moment_bits: int = 32
     skip_above: float | None = None
+    exact_moments: tuple[str, ...] = ()
 
     def init(self, params: PyTree) -> LossScaleState:
+        state = self._new_state(params)
+        return placeholders.noted_or_placed(self, params, state)
+
+    def _new_state(self, params: PyTree) -> LossScaleState:
         layout = Layout.of(params)
         leaves, master = layout.take(params), None
         if self.master_bits < 32:
@@ -81,7 +94,9 @@ class Guard:
             inner_state = BareLink() if self.max_norm is None else ClippingLink()
         else:
             inner_state = self.inner.init(layout.put(leaves))
-            inner_state = moments.quantize_new(without_weak_types(inner_state), self.moment_bits)
+            inner_state = moments.quantize_new(
+                without_weak_types(inner_state), self.moment_bits, self.exact_moments
+            )
         checks.check_inner(inner_state, clips=self.max_norm is not None)
         scale = to_scale_state(self.loss_scale)
         stacks = leaves if self.monitor == "depths" else ()
@@ -91,6 +106,9 @@ class Guard:
     def update(
         self, updates: PyTree, state: LossScaleState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, LossScaleState]:
+        instead = chains.in_place_of_link.get()
+        if instead and self.inner is None:
+            return instead(self, updates, state)
         return self.run(updates, state, params, extra_args, apply=False)
 
     def run(

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -11,10 +11,17 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jmp_scale._common.trees import PyTree, is_floating, widen
+from jmp_scale._common.trees import PyTree, is_floating, path_matches, path_name, widen
 from jmp_scale._jaxpr.walk import Eqn, Var
 from jmp_scale._scaling import blockwise, rounding, split
-from jmp_scale._scaling.state import Moment8, Moment16, NarrowMoment, new_header
+from jmp_scale._scaling.state import (
+    MOMENT8_VERSION,
+    NARROW_VERSION,
+    Moment8,
+    Moment16,
+    NarrowMoment,
+    new_header,
+)
 from jmp_scale._scaling.traced import Traced
 
 T = TypeVar("T")
@@ -103,9 +110,7 @@ def _quantize_leaf(
     x = x.astype(jnp.float32)
     if count is None:  # Given a new state's zeros, XLA would spend minutes folding the maxima.
         x = x + lax.optimization_barrier(jnp.zeros((), x.dtype))
-    exponents = blockwise.exponents_for(
-        x if for_exponents is None else for_exponents, dtype, counts
-    )
+    exponents = blockwise.exponents_for(x if for_exponents is None else for_exponents, counts)
     return blockwise.quantize(x, dtype, exponents, noise), exponents
 
 
@@ -116,10 +121,20 @@ def _shard_shape(x: jax.Array) -> blockwise.Shape:
     return x.shape if isinstance(x, jax.core.Tracer) else x.sharding.shard_shape(x.shape)
 
 
-def quantize_new(state: PyTree, bits: int) -> PyTree:
-    """A new optimizer state, with its known moments in `bits` bits."""
+def quantize_new(state: PyTree, bits: int, exact: Sequence[str]) -> PyTree:
+    """A new optimizer state, with its known moments in `bits` bits, but the `exact` ones."""
+    paths = [
+        path_name(p) for x in moments_in(state).values() for p, _ in jax.tree.leaves_with_path(x)
+    ]
+    for pattern in exact if paths else ():
+        if not any(path_matches(pattern, path) for path in paths):
+            raise ValueError(
+                f"exact_moments: {pattern!r} matches no parameter, such as {paths[0]!r}."
+            )
 
-    def store(x: jax.Array, code: DTypeLike) -> Stored:
+    def store(path: jax.tree_util.KeyPath, x: jax.Array, code: DTypeLike) -> Stored:
+        if any(path_matches(pattern, path_name(path)) for pattern in exact):
+            return x, None
         if not is_floating(x) or x.dtype.itemsize > 4 or x.size < _SMALLEST_LEAF:
             return x, None
         if bits == 16 or not (block := blockwise.group_shape(x.shape, _shard_shape(x))):
@@ -129,9 +144,11 @@ def quantize_new(state: PyTree, bits: int) -> PyTree:
         )
 
     def narrow(_: MomentKey, moment: PyTree, code: DTypeLike) -> NarrowMoment:
-        header = new_header()
+        header = new_header(NARROW_VERSION if bits == 16 else MOMENT8_VERSION)
         empty = Moment16(*header, moment) if bits == 16 else Moment8(*header, moment, None)
-        return _with_leaves([store(x, code) for x in jax.tree.leaves(moment)], empty)
+        return _with_leaves(
+            [store(*pair, code) for pair in jax.tree.leaves_with_path(moment)], empty
+        )
 
     return state if bits == 32 else _map_moments(narrow, state)
 
@@ -142,7 +159,10 @@ def dequantize(state: PyTree) -> PyTree:
     def wide(_: MomentKey, moment: PyTree, code: DTypeLike) -> PyTree:
         if not isinstance(moment, NarrowMoment):
             return moment
-        leaves = [widen(x) if e is None else blockwise.dequantize(x, e) for x, e in _leaves(moment)]
+        leaves = [
+            widen(x) if e is None else blockwise.dequantize(x, e, moment.version)
+            for x, e in _leaves(moment)
+        ]
         return jax.tree.unflatten(jax.tree.structure(moment.values), leaves)
 
     return _map_moments(wide, state)
@@ -177,6 +197,8 @@ def quantize_like(
             jax.tree.leaves(moment), jax.tree.leaves(for_exponents), _leaves(like), strict=True
         )
         leaves = [store(*row, count) for row in rows]
+        if isinstance(like, Moment8):
+            like = like._replace(version=jnp.maximum(like.version, MOMENT8_VERSION))
         return _with_leaves(leaves, like._replace(count=like.count + int(bool(recomputed))))
 
     return _map_moments(narrow, state)

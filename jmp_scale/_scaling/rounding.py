@@ -59,12 +59,17 @@ def _as_float(bits: ArrayLike) -> jax.Array:
     return lax.bitcast_convert_type(jnp.int32(bits), jnp.float32)
 
 
+def above(bits: jax.Array, lowest: jax.Array | int) -> jax.Array:
+    """A magnitude's bits in a format with float32's mantissa, and that `lowest` binade."""
+    edge = lowest << FRACTION
+    subnormal = magnitude_bits(_as_float(bits) + _as_float(edge)) - edge
+    return jnp.where(bits < edge, subnormal, bits - (edge - _ONE))
+
+
 def encode(bits: jax.Array, lowest: jax.Array | int, mantissa: int, noise: ArrayLike) -> jax.Array:
     """The code just below or above a magnitude. With uniform `noise`, the mean is exact."""
     if not (isinstance(lowest, int) and lowest == 1):
-        edge = lowest << FRACTION
-        subnormal = magnitude_bits(_as_float(bits) + _as_float(edge)) - edge
-        bits = jnp.where(bits < edge, subnormal, bits - (edge - _ONE))
+        bits = above(bits, lowest)
     dropped = FRACTION - mantissa
     return (bits + (jnp.asarray(noise) >> (32 - dropped)).astype(jnp.int32)) >> dropped
 

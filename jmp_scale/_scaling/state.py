@@ -19,7 +19,7 @@ from jmp_scale._scaling import rule
 # parameters' structure and may be read back without them.
 NAME_BYTES = 128
 # Format 2 is format 1 with the narrow parts below in it. Each of them carries this number.
-NARROW_VERSION = 2
+NARROW_VERSION, MOMENT8_VERSION = 2, 3
 
 
 class Fault(NamedTuple):
@@ -101,9 +101,9 @@ NarrowMaster = Master24 | Master16
 NarrowMoment = Moment16 | Moment8
 
 
-def new_header() -> tuple[jax.Array, jax.Array]:
+def new_header(version: int = NARROW_VERSION) -> tuple[jax.Array, jax.Array]:
     """The version and count of a new narrow part."""
-    return _count(NARROW_VERSION), jnp.zeros((), jnp.uint32)
+    return _count(version), jnp.zeros((), jnp.uint32)
 
 
 class Shared(NamedTuple):
@@ -147,7 +147,8 @@ def validate_stored(state: LossScaleState) -> None:
     for part in filter(is_part, jax.tree.leaves((state.master, state.inner_state), is_part)):
         if not isinstance(part.version, jax.core.Tracer):
             version = int(np.max(part.version))
-            check_version(f"The state's {type(part).__name__}", version, NARROW_VERSION)
+            newest = MOMENT8_VERSION if isinstance(part, Moment8) else NARROW_VERSION
+            check_version(f"The state's {type(part).__name__}", version, newest)
 
 
 def _count(value: int = 0) -> jax.Array:

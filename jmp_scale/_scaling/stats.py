@@ -9,7 +9,7 @@ import numpy as np
 
 from jmp_scale._common.report import printable
 from jmp_scale._common.trees import PyTree
-from jmp_scale._scaling.lookup import find_guard
+from jmp_scale._scaling.lookup import find_guard, is_bare
 from jmp_scale._scaling.moments import moments_in
 from jmp_scale._scaling.rule import LARGEST_SCALE, ScaleState
 from jmp_scale._scaling.state import (
@@ -78,6 +78,7 @@ class Stats(_Fields):
     # These are not fields, so that every field is a scalar and can go straight to a logger.
     _path: jax.Array | None = None
     _scale: ScaleState | None = None
+    _starts_chain: bool = False
     state_bytes: dict[str, int] | None = None
 
     @property
@@ -131,6 +132,11 @@ class Stats(_Fields):
                 f"\nlast skip: {int(self.nan_leaves)} NaN and {int(self.inf_leaves)} infinite "
                 f"leaves, first {printable(leaf)}; {int(self.clean_streak)} clean steps since"
             )
+        if self._starts_chain and self.skipped:
+            text += (
+                "\nunder chain.update a skip only zeroes the gradients, so momentum and weight "
+                "decay still moved the parameters; apply_gradients skips the whole chain"
+            )
         if self.unscaled_overflow or self.over_limit:
             cause = "passed skip_above" if self.over_limit else "overflowed only when unscaled"
             text += f"; the norm {cause}"
@@ -180,6 +186,7 @@ def stats(state: PyTree) -> Stats:
         **{name: value for name, value in (tally | fault).items() if name in Stats._fields},
     )
     result._path, result._scale = guard.fault.first_bad_path, guard.scale
+    result._starts_chain = is_bare(guard)
     result.state_bytes = _state_bytes(guard)
     return result
 

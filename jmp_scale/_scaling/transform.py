@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jmp_scale._common.settings import as_names
 from jmp_scale._common.trees import PyTree, cast_like, is_narrow, widen
+from jmp_scale._scaling import chains
 from jmp_scale._scaling.checks import check_bits, checked_max_norm, checked_skip_above, wrong_shape
 from jmp_scale._scaling.finite import all_finite, select_tree
 from jmp_scale._scaling.guard import Guard
@@ -40,6 +42,7 @@ def with_loss_scale(
     master_bits: int = 32,
     moment_bits: int = 32,
     skip_above: float | None = None,
+    exact_moments: str | Sequence[str] = (),
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it takes scaled gradients and skips the steps that overflow.
 
@@ -83,6 +86,8 @@ def with_loss_scale(
         8. They are still computed in float32. Small leaves, and all other state, stay as they are.
       skip_above: If set, a step is also skipped when the global norm of its unscaled gradients,
         before clipping, is finite but above this. Such a skip leaves the loss scale as it is.
+      exact_moments: Patterns for the paths of parameters whose moments stay in float32, whatever
+        `moment_bits` is, such as `"embedding"`.
 
     Returns:
       An optax transformation, whose state holds the loss scale, the statistics, the state of
@@ -142,6 +147,7 @@ def with_loss_scale(
         master_bits=int(master_bits),
         moment_bits=int(moment_bits),
         skip_above=checked_skip_above(skip_above, skip_nonfinite),
+        exact_moments=as_names(exact_moments, "exact_moments"),
     )
     return optax.GradientTransformationExtraArgs(guard.init, guard.update)  # type: ignore[arg-type]
 
@@ -151,11 +157,10 @@ def apply_gradients(
 ) -> tuple[T, PyTree]:
     """Does the work of `tx.update` and `optax.apply_updates` in one call.
 
-    When `with_loss_scale` wraps the optimizer, the new parameters are computed inside the same
-    `jax.lax.cond` as the new state, so the updates need no memory of their own. When it is the
-    first link of an `optax.chain`, the later links always run, and a bad step's results are then
-    discarded, even with `skip_nonfinite=False`. Either way a skipped step changes no parameter and
-    no optimizer state.
+    The new parameters are computed inside the same `jax.lax.cond` as the new state, so the updates
+    need no memory of their own, and a skipped step changes no parameter and no optimizer state.
+    That holds too when `with_loss_scale` is the first link of an `optax.chain`, where a bad step is
+    skipped even with `skip_nonfinite=False`.
 
     Args:
       tx: The optimizer, built with `with_loss_scale`.
@@ -182,7 +187,8 @@ def apply_gradients(
     guard = getattr(tx.update, "__self__", None)
     if isinstance(guard, Guard):
         return guard.run(grads, state, params, extra_args, apply=True)
-    return _apply_chain(tx, grads, state, params, extra_args)
+    found = chains.apply(tx, grads, state, params, extra_args)
+    return found or _apply_chain(tx, grads, state, params, extra_args)
 
 
 def _apply_chain(
@@ -192,8 +198,7 @@ def _apply_chain(
     params: T,
     extra_args: dict[str, Any],
 ) -> tuple[T, PyTree]:
-    """Runs a whole chain that starts with `with_loss_scale`, and undoes it if the step was bad."""
-    find_guard(state)  # Refuses a wrong placement before any work is done.
+    """Runs a chain whose first link wraps an optimizer, and undoes it if the step was bad."""
     updates, new_state = tx.update(grads, state, params, **extra_args)
     layout = Layout.of(grads)
     old, grad_leaves = layout.take(params), layout.take(grads)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._jaxpr.primitives import BLOCK_SCALED_DOT
 from jmp_scale._kernels.stand_in_calls import TARGET as STAND_IN
 from jmp_scale._targets.devices import Target
@@ -65,6 +66,7 @@ def summarize(
 
 def _operation(op: Instruction) -> str:
     name = re.sub(r"^jit\(\w*\)/?", "", without_annotation(op.op_name))
+    name = re.sub(rf"\b{FULL_PRECISION}\b/?", "", name)  # Autocast marks what it leaves alone.
     return name or op.call_target or op.opcode
 
 

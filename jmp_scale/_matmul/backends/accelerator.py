@@ -2,8 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout, with_layout_constraint
 
+from jmp_scale._jaxpr.lowering import row_major
 from jmp_scale._matmul.backends.reference import HIGHEST, Kernel, rounded
 from jmp_scale._matmul.ops import OPERATIONS
 
@@ -23,7 +23,7 @@ def multiply(kernel: Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
         and product.operands[1].group == "tensor"
     ):
         # cuBLAS wants the weight transposed. XLA would do that to a scan's float32 stack of them.
-        b = with_layout_constraint(b, Layout(tuple(range(b.ndim))))
+        b = row_major(b, if_sharded=True)
     # XLA reads HIGHEST on a float8 matmul as "no fast accumulation".
     precision = None if product.fast_accumulation else HIGHEST
     dtype = jnp.dtype(product.result)
