@@ -1,4 +1,4 @@
-"""Matmuls that are arithmetic stay in float32, and a layer's format is the same for every reader."""
+"""Arithmetic stays in float32, and a layer has one format whoever reads its result."""
 
 import jax
 import jax.numpy as jnp

@@ -54,7 +54,7 @@ STEPS = {
     "noise": lambda s, w, d: s + jax.random.gumbel(KEY, s.shape[-2:]),
     "cap": lambda s, w, d: 4 * jnp.tanh(s / 4),
     "scale": lambda s, w, d: s / 1.5,
-    "temperature": lambda s, w, d: s * jax.nn.sigmoid(w["table"][:, :1, None]),
+    "temperature": lambda s, w, d: s * jax.nn.sigmoid(d["labels"][:, :1, None, None] / 9),
     "jitted": lambda s, w, d: jax.jit(lambda s, b: s + jnp.sin(b))(s, w["bias"]),
     "relaid": lambda s, w, d: (s.reshape(-1, *s.shape[2:]) + w["bias"][0]).reshape(s.shape),
 }
