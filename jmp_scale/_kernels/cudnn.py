@@ -17,7 +17,7 @@ from jmp_scale._kernels.passes import Passes
 
 WIDEST_HEAD = 256  # From Hopper on. Earlier cards take half of that, and JAX raises for more.
 # What JAX raises for a card, a cuDNN or arguments that it does not take.
-REFUSALS = (NotImplementedError, RuntimeError, ValueError)
+REFUSALS = (NotImplementedError, RuntimeError, SystemError, ValueError)
 _WIDTH_STEP = 8
 _OLDEST_CARD = 8.0
 # cuDNN multiplies a bias by a constant, so a mask's value must leave it room.

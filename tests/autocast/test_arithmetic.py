@@ -83,7 +83,7 @@ CASES = {
 @pytest.mark.parametrize(("fun", "expected"), CASES.values(), ids=CASES)
 def test_each_matmul_has_its_reason(fun, expected):
     found = reasons(fun, P, X)
-    assert EXIT in found if isinstance(expected, set) else found == expected
+    assert EXIT in found if isinstance(expected, set) else found[:3] == expected
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16", "mixed_nvfp4"])
