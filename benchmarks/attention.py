@@ -5,6 +5,7 @@
 
 import argparse
 import bisect
+import functools
 
 import jax
 import numpy as np
@@ -85,7 +86,8 @@ def compile_time():
     for target in (TARGET, "cpu"):
         compile_seconds(models.small(models.ResNet), "bfloat16", target)  # Loads the compiler.
         for name in TRANSFORMERS:
-            seconds = {c: compile_seconds(models.MODELS[name](), c, target) for c in CONTENDERS}
+            timed = functools.partial(compile_seconds, models.MODELS[name](), target=target)
+            seconds = {c: None if (c, target) == (EXPERT, "cpu") else timed(c) for c in CONTENDERS}
             ratio = seconds["bfloat16"] / seconds["float32"]
             judged = ratio, COMPILE_TIME, verdict([ratio], [COMPILE_TIME])
             lines.append((target, name, *seconds.values(), *judged))
