@@ -61,6 +61,14 @@ def _is_applied(flat: Flat, choice: Step, router: Step, side: int, count: int) -
     return False
 
 
+def _is_returned(flat: Flat, choice: Step) -> bool:
+    """Whether the top few are results, as gates or as indices, not just drawn from or counted."""
+    ends = {CARRY, "argmax", *p.COMPARISONS, *p.MATMULS}
+    values = flat.after(choice.outputs[:1], lambda step: step.name not in ends)
+    indices = flat.after(choice.outputs[1:], lambda step: step.name in {LINK, *p.MOVES})
+    return choice.name != "argmax" and not (values | indices).isdisjoint(flat.outputs)
+
+
 def find(flat: Flat) -> Iterator[Step]:
     for choice in (step for step in flat.steps if step.name in p.CHOICES):
         keys = choice.inputs[: choice.path[-1].params.get("num_keys", 1)]
@@ -71,5 +79,6 @@ def find(flat: Flat) -> Iterator[Step]:
                 is_weight = flat.source(step.inputs[1 - side]) in flat.inputs or side == 0
                 if not is_weight or not 0 < count <= _MOST_CHOICES:
                     continue
-                if choice.name == "argmin" or _is_applied(flat, choice, step, side, count):
+                is_router = choice.name == "argmin" or _is_returned(flat, choice)
+                if is_router or _is_applied(flat, choice, step, side, count):
                     yield step

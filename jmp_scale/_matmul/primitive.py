@@ -140,7 +140,10 @@ def tangent_terms(
         other, linear = sides[1 - side], spec.of_tangent(side)
         if spec.saves_narrow:
             backward = linear.transposed(side, jax.typeof(tangent))
-            other, is_rotated = rounding.to_save(backward, 1 - side, other)
+            if rounding.is_coarse(backward, 1 - side):
+                other, is_rotated = rounding.quantize(spec, 1 - side, other), False
+            else:
+                other, is_rotated = rounding.to_save(backward, 1 - side, other)
             linear = linear.with_rotated(1 - side, is_rotated)
         pair = (Operand(tangent), other) if side == 0 else (other, Operand(tangent))
         yield matmul(linear, *pair, *groups)

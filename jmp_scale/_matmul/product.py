@@ -51,10 +51,10 @@ def compute(
     backend: Backend | None, spec: Spec, left: Operand, right: Operand, *groups: jax.Array
 ) -> jax.Array:
     """The product of two operands, in float32."""
-    if is_coarse(spec, 0) and left.scale is None:
-        left = Operand(without_idle_rows(spec, 0, left.values, right.values))
-    if is_coarse(spec, 1) and right.scale is None:
-        right = Operand(without_idle_rows(spec, 1, right.values, left.values))
+    if is_coarse(spec, 0):
+        left = Operand(without_idle_rows(spec, 0, left.exact(), right.values))
+    if is_coarse(spec, 1):
+        right = Operand(without_idle_rows(spec, 1, right.exact(), left.values))
     operands = quantize(spec, 0, left, right), quantize(spec, 1, right, left)
     raw = multiply(backend, spec, *operands, *groups)
     return decode(raw, *result_scales(spec, operands, raw.ndim))

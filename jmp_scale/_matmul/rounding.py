@@ -195,7 +195,8 @@ def quantize(spec: Spec, side: int, operand: Operand, other: Operand | None = No
 def is_coarse(spec: Spec, side: int) -> bool:
     """Whether this is the input in a weight's gradient, in a format with next to no range.
 
-    Its rows share their scales, so it is rounded only when the cotangent shows which rows count.
+    Its rows share their scales there. So it is saved as the forward pass rounded it, and rounded
+    again when the cotangent shows which rows count.
     """
     is_input = (spec.roles[side], spec.roles[RESULT]) == (Role.INPUT, Role.WEIGHT)
     return is_input and spec.quantizer(side).element in ("int8", "float4_e2m1fn")
@@ -219,8 +220,6 @@ def to_save(spec: Spec, side: int, operand: Operand) -> tuple[Operand, bool]:
     layout = _layout(spec, side, len(shape))
     # It is saved as it is if rounding would add to it: a scale for each element, when nothing is
     # contracted, or the padding of a rotation.
-    if is_coarse(spec, side) and operand.scale is None:
-        return Operand(operand.values.astype(jnp.bfloat16)), False
     is_single = not (layout.blocked if quantizer.block_scale else layout.shared)
     if (is_single and quantizer.group in ("row", "block")) or (
         quantizer.is_rotated and shape[layout.blocked[0]] % blocks.HADAMARD_SIZE

@@ -20,8 +20,8 @@ _STEP = 1 << (rounding.FRACTION - _MANTISSA)
 # The bits of mantissa in each binade, from a group's highest down. Far under its largest value, an
 # element needs only to be right on average. Squares, which are unsigned, span twice the binades.
 _BITS = {
-    jnp.dtype("int8"): (4,) * 3 + (3,) * 4 + (2,) * 4 + (1,) * 8 + (0,) * 15,
-    jnp.dtype("uint8"): (4,) * 7 + (3,) * 7 + (2,) * 8 + (1,) * 14 + (0,) * 27,
+    "int8": (4,) * 3 + (3,) * 4 + (2,) * 4 + (1,) * 8 + (0,) * 15,
+    "uint8": (4,) * 7 + (3,) * 7 + (2,) * 8 + (1,) * 14 + (0,) * 27,
 }
 _SMALLEST_GROUP, _LARGEST_GROUP = 8, 32
 # The numbers of shards that an axis must allow, and should allow, without cutting a group.
@@ -98,14 +98,14 @@ def exponents_for(x: jax.Array, counts: Shape) -> jax.Array:
 def _runs(dtype: DTypeLike) -> Iterator[tuple[int, int, int]]:
     """From zero up, each run of even steps among the bits: its start, length and dropped bits."""
     start = 0
-    for bits, run in itertools.groupby((0, *reversed(_BITS[jnp.dtype(dtype)]))):
+    for bits, run in itertools.groupby((0, *reversed(_BITS[jnp.dtype(dtype).name]))):
         length = len(list(run)) << rounding.FRACTION
         yield start, length, rounding.FRACTION - bits
         start += length
 
 
 def _lowest(exponents: jax.Array, like: jax.Array, dtype: DTypeLike) -> jax.Array:
-    return _broadcast_exponents(exponents, like) - (len(_BITS[jnp.dtype(dtype)]) - 1)
+    return _broadcast_exponents(exponents, like) - (len(_BITS[jnp.dtype(dtype).name]) - 1)
 
 
 def quantize(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayLike) -> jax.Array:

@@ -15,7 +15,7 @@ _structures: weakref.WeakKeyDictionary[object, PyTree] = weakref.WeakKeyDictiona
 
 
 def _has_gaps(moment: Moment8) -> bool:
-    return jax.tree.structure(moment.exponents) != jax.tree.structure(moment.values)
+    return len(jax.tree.leaves(moment.exponents)) < len(jax.tree.leaves(moment.values))
 
 
 def noted_or_placed(guard: object, params: PyTree, state: LossScaleState) -> LossScaleState:

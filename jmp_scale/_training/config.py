@@ -18,7 +18,7 @@ from jmp_scale._scaling.rule import LARGEST_SCALE
 from jmp_scale._scaling.scales import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale
 from jmp_scale._training.overrides import Overrides, formats_in
 
-VERSION = 2
+VERSION = 3
 _PRESETS = (*(name.removeprefix("mixed_") for name in MIXED), "float32")
 _KINDS: dict[str, Any] = {
     "none": NoOpLossScale,
@@ -76,6 +76,7 @@ class Config:
       master_bits: As in `with_loss_scale`. Under 32, it needs a 16-bit `param_dtype`.
       moment_bits: As in `with_loss_scale`.
       skip_above: As in `with_loss_scale`. With accumulation, it judges each micro-batch.
+      exact_moments: As in `with_loss_scale`.
 
     Examples:
       >>> import jmp_scale as jms
@@ -108,6 +109,7 @@ class Config:
     master_bits: int = 32
     moment_bits: int = 32
     skip_above: float | None = None
+    exact_moments: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         policy = Policy(self.param_dtype, self.compute_dtype, self.output_dtype, self.exempt)
@@ -155,6 +157,7 @@ class Config:
             master_bits=int(self.master_bits),
             moment_bits=int(self.moment_bits),
             skip_above=checked_skip_above(self.skip_above, self.skip_nonfinite),
+            exact_moments=as_names(self.exact_moments, "exact_moments"),
         )
 
     @classmethod

@@ -68,6 +68,7 @@ def _transformation(
         skip_nonfinite=config.skip_nonfinite,
         monitor=config.monitor,
         skip_above=config.skip_above,
+        exact_moments=config.exact_moments,
         master_bits=config.master_bits if config.enabled else 32,
         moment_bits=config.moment_bits if config.enabled else 32,
     )

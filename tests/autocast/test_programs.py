@@ -217,7 +217,7 @@ def test_random_programs(recipe, mode):
 
 def test_while_loops():
     def f(x, w):
-        going = lambda c: (c[0] < 3) & ((c[1] @ w).sum() < 1e3)
+        going = lambda c: (c[0] < 3) & jnp.isfinite(c[1] @ w).all()
         return lax.while_loop(going, lambda c: (c[0] + 1, layer(c[1], w)), (0, x))[1]
 
     push = lambda g: lambda x, w: jax.jvp(g, (x, w), (x, w))

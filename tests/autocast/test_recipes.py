@@ -75,7 +75,8 @@ def test_each_product_follows_the_definition(name, m, k, n, recompute):
     assert error(y, rounded(name, x) @ rounded(name, w.T, square).T) < 2.5e-3
     if name != "nvfp4":
         assert error(dx, rounded(name, g) @ rounded(name, w).T) < 2.5e-3
-        assert error(dw, rounded(name, x.T) @ rounded(name, g.T).T) < 2.5e-3
+        saved = rounded(name, x) if (name, recompute) == ("int8", "elementwise") else x
+        assert error(dw, rounded(name, saved.T) @ rounded(name, g.T).T) < 2.5e-3
     assert error((dx, dw), (g @ w.T, x.T @ g)) < TOLERANCE[name]
 
 
@@ -86,7 +87,10 @@ def test_stochastic_rounding_is_unbiased_reproducible_and_fresh():
     draws = [products(X, w, G.at[0, -1].set(1e-3 * i)) for i in range(200)]
     assert_same_bits(products(X, w, G.at[0, -1].set(0.0)), draws[0])
     turned = lambda a, **options: np.asarray(blocks.rotate(a, 1, **options))
-    expected = G @ rounded("nvfp4", w, 16).T, turned(rounded("nvfp4", turned(X.T)), back=True) @ G
+    expected = (
+        G @ rounded("nvfp4", w, 16).T,
+        turned(rounded("nvfp4", turned(rounded("nvfp4", X).T)), back=True) @ G,
+    )
     for i, exact in enumerate(expected, 1):
         samples = np.array([draw[i][:, :-1] for draw in draws])
         once, mean = error(samples[0], exact[:, :-1]), error(samples.mean(0), exact[:, :-1])

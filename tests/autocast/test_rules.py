@@ -104,7 +104,7 @@ def depthwise(p, x):
 def residual_stream(ws, x):
     for w in ws:
         x = x + jnp.tanh(x) @ w
-    return x.argmax(1)
+    return x.argmin(1)
 
 
 IDS = shape(64, dtype=jnp.int32)

@@ -132,7 +132,7 @@ def test_profile():
 
 
 def test_only_autocast_itself_is_taken_off():
-    mixed = jms.autocast(lambda w: jnp.sum(jnp.tanh(w @ w)), "mixed_bfloat16")
+    mixed = jms.autocast(lambda w: jnp.sum(jnp.tanh(w @ w.T)), "mixed_bfloat16")
     doubled, w = functools.wraps(mixed)(lambda w: 2 * mixed(w)), normal(8, 8)
     assert jms.saved_bytes(jax.jit(mixed), w).float32_total > 0
     assert jms.saved_bytes(doubled, w).float32_total is None
@@ -155,7 +155,7 @@ def test_matmuls_without_a_scope_are_named_by_their_weight():
         assert overrides == {name: "float32"}
         mixed = jms.autocast(loss, "mixed_float16", overrides=overrides)
         assert error(mixed(params, x), loss(params, x)) < 0.01
-    nameless = str(jms.audit_function(lambda w: (w @ w).sum(), jnp.full((16, 16), 1e5)))
+    nameless = str(jms.audit_function(lambda w: (w @ w.T).sum(), jnp.full((16, 16), 1e5)))
     assert "Wrap in full_precision" in nameless and "none" not in nameless
 
 

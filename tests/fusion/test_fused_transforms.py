@@ -110,7 +110,7 @@ both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_batch_and_head_sharding_gather_nothing(kind, expected):
     mesh, args = sharded(kind)
     with jax.set_mesh(mesh):
-        assert notes(loss, *args) == BOTH
+        assert notes(loss, *args).startswith(f"{BOTH}, computed twice: its float16 gradients")
         compiled = jax.jit(jax.value_and_grad(mixed())).lower(*args).compile()
         assert_close(compiled(*args), expected, 3e-3)
     kinds = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\S*\("

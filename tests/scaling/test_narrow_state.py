@@ -15,7 +15,7 @@ from flax import serialization
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._scaling import blockwise, rounding, split
+from jmp_scale._scaling import blockwise, moments, rounding, split
 from tests.helpers import assert_same_bits, error, normal, via_update
 
 STORED = Path(__file__).with_name("stored")
@@ -66,19 +66,27 @@ def test_updates_far_below_the_last_bit_add_up(bits, spread):
     assert 0 < moved.std() < spread
 
 
+def test_a_file_stored_in_format_3_opens():
+    tx, _, carry = stored_run(24, 8)
+    saved = (STORED / "v3_24_8.msgpack").read_bytes()
+    restored = serialization.from_bytes((carry[0] * 0, tx.init(carry[0])), saved)
+    assert_same_bits((restored[0], restored[1][3:]), (carry[0], carry[1][3:]))
+
+
 def test_groups_span_float32s_range_and_keep_what_has_not_changed():
     x = np.asarray(normal(64, 64)) * np.float32(10.0 ** np.linspace(-30, 37, 64))[:, None]
     x[0], x[1, 0], x[2, 0] = 0, 1e-36, np.inf
 
     @functools.partial(jax.jit, static_argnums=1)
     def round_trip(x, dtype, noise):
-        exponents = blockwise.exponents_for(x, dtype, (64, 8))
-        return blockwise.dequantize(blockwise.quantize(x, dtype, exponents, noise), exponents)
+        exponents = blockwise.exponents_for(x, (64, 8))
+        return blockwise.dequantize(blockwise.quantize(x, dtype, exponents, noise), exponents, 3)
 
-    for values, dtype, floor in (x, jnp.int8, 2**-10), (np.abs(x), jnp.uint8, 2**-18):
+    for values, dtype, floor in (x, jnp.int8, 2**-7), (np.abs(x), jnp.uint8, 2**-11):
         back = np.array(round_trip(values, dtype, rounding.NEAREST))
         peaks = np.abs(values).reshape(64, 8, 8).max(-1).repeat(8, 1)
         assert np.all(np.abs(back[3:] - values[3:]) <= np.abs(values[3:]) / 32 + floor * peaks[3:])
+        assert np.all(np.abs(back[3:] - values[3:]) <= np.abs(values[3:]) / 8 + 2**-11 * peaks[3:])
         assert not back[0].any() and back[2, 0] == np.inf
         np.testing.assert_array_equal(round_trip(back, dtype, np.uint32(2**32 - 1)), back)
     assert back[1, 0] > 0
@@ -203,8 +211,20 @@ def test_files_stored_in_format_2_open_and_resume(bits, tmp_path):
         serialization.from_bytes(fresh, (STORED / f"{stem}.msgpack").read_bytes()),
         from_orbax,
     ):
-        assert_same_bits(restored[0], carry[0])
-        assert_same_bits(restored[1][3:], carry[1][3:])
+        is_current = bits[1] == 16 or restored is from_orbax
+        if is_current:
+            assert_same_bits(restored[0], carry[0])
+            assert_same_bits(restored[1][3:], carry[1][3:])
+            continue
+        # The codes of 8-bit moments differ in format 2, and the next step converts them.
+        for old, new in ((restored, carry), (step(restored), step(carry))):
+            wide = (moments.dequantize(state.inner_state)[0] for _, state in (old, new))
+            assert all(error(a, b) < 0.06 for a, b in zip(*wide, strict=True))
+            assert error(old[0], new[0]) < 0.01
+        assert (restored[1].inner_state[0].trace.version, old[1].inner_state[0].trace.version) == (
+            2,
+            3,
+        )
     assert_same_bits(step(jax.device_get(from_orbax)), step(carry))
     newer = carry[1]._replace(master=carry[1].master._replace(version=jnp.int32(3)))
     with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
