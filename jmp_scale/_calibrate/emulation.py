@@ -10,7 +10,7 @@ from jax import lax
 
 from jmp_scale._diagnose.reference import call_at_highest_precision
 from jmp_scale._matmul.backends.reference import rounded
-from jmp_scale._matmul.rounding import Operand, quantize
+from jmp_scale._matmul.rounding import Operand, for_product, quantize
 from jmp_scale._matmul.spec import Spec
 from jmp_scale._precision.recipes import FLOAT32
 
@@ -26,7 +26,7 @@ def _rounded_operand(spec: Spec, side: int, sides: Sequence[jax.Array]) -> jax.A
     quantizer, x = spec.quantizer(side), sides[side]
     if quantizer.group is None:
         return _round_trip(x, quantizer.element)
-    narrow = quantize(spec, side, Operand(x), Operand(sides[1 - side]))
+    narrow = for_product(spec, side, Operand(x), Operand(sides[1 - side]))
     narrow = narrow._replace(values=lax.optimization_barrier(narrow.values))
     wide = dataclasses.replace(spec, recipe=FLOAT32).with_rotated(side, quantizer.is_rotated)
     return lax.slice(quantize(wide, side, narrow).values, [0] * x.ndim, x.shape)  # Rotation pads.

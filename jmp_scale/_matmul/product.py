@@ -10,14 +10,7 @@ from jmp_scale._jaxpr.walk import Eqn, opened
 from jmp_scale._matmul.backends import Backend, block_scaled
 from jmp_scale._matmul.backends.reference import Kernel
 from jmp_scale._matmul.ops import bilinear
-from jmp_scale._matmul.rounding import (
-    Operand,
-    decode,
-    is_coarse,
-    quantize,
-    result_scales,
-    without_idle_rows,
-)
+from jmp_scale._matmul.rounding import Operand, decode, for_product, result_scales
 from jmp_scale._matmul.spec import RESULT, Spec
 from jmp_scale._precision.recipes import Role
 
@@ -51,10 +44,6 @@ def compute(
     backend: Backend | None, spec: Spec, left: Operand, right: Operand, *groups: jax.Array
 ) -> jax.Array:
     """The product of two operands, in float32."""
-    if is_coarse(spec, 0):
-        left = Operand(without_idle_rows(spec, 0, left.exact(), right.values))
-    if is_coarse(spec, 1):
-        right = Operand(without_idle_rows(spec, 1, right.exact(), left.values))
-    operands = quantize(spec, 0, left, right), quantize(spec, 1, right, left)
+    operands = for_product(spec, 0, left, right), for_product(spec, 1, right, left)
     raw = multiply(backend, spec, *operands, *groups)
     return decode(raw, *result_scales(spec, operands, raw.ndim))

@@ -202,7 +202,7 @@ def is_coarse(spec: Spec, side: int) -> bool:
     return is_input and spec.quantizer(side).element in ("int8", "float4_e2m1fn")
 
 
-def without_idle_rows(spec: Spec, side: int, x: jax.Array, cotangent: jax.Array) -> jax.Array:
+def _without_idle_rows(spec: Spec, side: int, x: jax.Array, cotangent: jax.Array) -> jax.Array:
     """Zeroes the rows of `x` that have no cotangent, such as padding, so that they set no scale."""
     own, other = spec.axes(side), spec.axes(1 - side)
     shared = [other.index(name) for name in own if name in other]
@@ -212,6 +212,15 @@ def without_idle_rows(spec: Spec, side: int, x: jax.Array, cotangent: jax.Array)
     is_used = lax.expand_dims(is_used, new)
     fits = all(n in (1, m) for n, m in zip(is_used.shape, x.shape, strict=True))
     return jnp.where(is_used | ~jnp.isfinite(x), x, 0) if fits else x
+
+
+def for_product(spec: Spec, side: int, operand: Operand, other: Operand) -> Operand:
+    """Rounds an operand as its product reads it, whether or not it was saved rounded."""
+    if is_coarse(spec, side):
+        forward = spec.transposed(1 - side, jax.typeof(other.values))
+        saved = operand if operand.scale is not None else quantize(forward, side, operand)
+        operand = Operand(_without_idle_rows(spec, side, saved.exact(), other.values))
+    return quantize(spec, side, operand, other)
 
 
 def to_save(spec: Spec, side: int, operand: Operand) -> tuple[Operand, bool]:

@@ -5,7 +5,7 @@ A rule that clips, normalizes or adds noise is not, and must get what it would g
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from jmp_scale._common.trees import is_inexact, widen
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, Node, Path, Step
 from jmp_scale._jaxpr.replay import Env, as_if, bind, shard_map_like
+from jmp_scale._jaxpr.slices import reachable
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, is_var, opened
 from jmp_scale._scaling.scales import times
 
@@ -47,6 +48,15 @@ _NONLINEAR = {*p.ELEMENTWISE, *p.CHOICES, *p.REDUCTIONS, *p.CUSTOM_RULES} - {
         "pmin",
     ]
 )
+# Each result of these follows from one operand alone.
+_SIDE_BY_SIDE = {
+    "optimization_barrier",
+    "psum",
+    "psum_invariant",
+    "pvary",
+    "ppermute",
+    "device_put",
+}
 _ENTERED = {p.JIT, p.CLOSED_CALL, p.REMAT, p.SCAN, p.COND, p.SHARD_MAP}
 
 
@@ -57,15 +67,22 @@ def _is_float(node: Node) -> bool:
 class _Backward:
     """A program in which each float that depends on the cotangent is held times the scale."""
 
-    def __init__(self, jaxpr: Jaxpr, seed: int) -> None:
+    def __init__(self, jaxpr: Jaxpr) -> None:
         self.flat = Flat(jaxpr)
-        self.dependent = self.flat.after([self.flat.inputs[seed]], lambda step: True)
+        self.dependent = reachable(self.flat.inputs[:1], self._results_of)
         read = (step for step in self.flat.steps if self.dependent.intersection(step.inputs))
         self.nonlinear = {step.path for step in read if not self._is_linear(step)}
         links = (step for step in self.flat.steps if step.name in (LINK, CARRY))
         shifted = {step.path for step in links if self._adds_a_constant(step)}
         self.changed = {path[:i] for path in self.nonlinear | shifted for i in range(len(path) + 1)}
         self.steps = {s.path: s for s in self.flat.steps if s.name not in (LINK, CARRY)}
+
+    def _results_of(self, node: Node) -> Iterator[Node]:
+        for step in self.flat.readers[node]:
+            if step.name in _SIDE_BY_SIDE:
+                yield from (y for x, y in zip(step.inputs, step.outputs, strict=True) if x is node)
+            else:
+                yield from step.outputs
 
     @property
     def has_float16(self) -> bool:
@@ -188,11 +205,10 @@ def run(jaxpr: Jaxpr, args: Sequence[Value], scale: Value) -> tuple[list[Value],
     Returns:
       Its results, and whether each is already multiplied by the scale.
     """
-    backward = _Backward(jaxpr, 0)
+    backward = _Backward(jaxpr)
     if backward.changed and not backward.has_float16:  # Nothing needs the scale on the way.
         env = Env.of(jaxpr, args)
         env.run(opened(jaxpr).eqns)
         return env.read(opened(jaxpr).outvars), [False] * len(opened(jaxpr).outvars)
     results = _Runner(backward, scale).body(jaxpr, (), [_converted(args[0], scale), *args[1:]])
-    is_linear = not backward.changed
-    return results, [is_linear or backward.is_scaled(node) for node in backward.flat.outputs]
+    return results, list(map(backward.is_scaled, backward.flat.outputs))

@@ -75,7 +75,7 @@ def test_each_product_follows_the_definition(name, m, k, n, recompute):
     assert error(y, rounded(name, x) @ rounded(name, w.T, square).T) < 2.5e-3
     if name != "nvfp4":
         assert error(dx, rounded(name, g) @ rounded(name, w).T) < 2.5e-3
-        saved = rounded(name, x) if (name, recompute) == ("int8", "elementwise") else x
+        saved = rounded(name, x) if name == "int8" else x
         assert error(dw, rounded(name, saved.T) @ rounded(name, g.T).T) < 2.5e-3
     assert error((dx, dw), (g @ w.T, x.T @ g)) < TOLERANCE[name]
 

@@ -27,6 +27,7 @@ RULES = {
     "clip by norm": lambda g: g / jnp.maximum(1, 100 * jnp.linalg.norm(g)),
     "noise": lambda g: g + 1e-3 * normal(*g.shape, seed=2),
     "loop": until_small,
+    "barrier": lambda g: jnp.multiply(*jax.lax.optimization_barrier((g, normal(*g.shape)))),
     "linear": lambda g: -2 * g,
 }
 

@@ -78,7 +78,7 @@ def test_a_config_goes_to_json_and_back(scale):
         ('{"param_dtype": "float16", "compute_dtype": "float32"}', "narrower"),
         ('{"enabled": "false"}', "enabled must be True or False"),
         ('{"accumulation_steps": 0}', "accumulation_steps"),
-        ('{"version": 3, "new": 1}', "Upgrade"),
+        ('{"version": 4, "new": 1}', "Upgrade"),
         ('{"version": 1', "truncated"),
         ("[]", "must be a dict"),
     ],
