@@ -45,7 +45,13 @@ def _chunk_count(head: Dot) -> int:
     """How many chunks to make of the tokens that one device is likely to have."""
     tokens = size(head.eqn.invars[1 - head.weight]) / dot.sizes(head.eqn).depth
     count = 2 ** round(math.log2(max(tokens / _devices(head) / _CHUNK_ROWS, _LEAST_CHUNKS)))
-    return count if _devices(head) == 1 else min(count, _MOST_UNROLLED)
+    if _devices(head) == 1:
+        return count
+    # XLA gathers the smaller of a chunk and the head. If that is the head for all the tokens
+    # together, it must be for each chunk too.
+    classes = size(head.eqn.outvars[0]) / tokens
+    most = 2 ** math.floor(math.log2(tokens / classes)) if tokens >= 2 * classes else count
+    return min(count, most, _MOST_UNROLLED)
 
 
 def _in_a_loop(length: int, count: int) -> tuple[Group, ...]:

@@ -28,6 +28,7 @@ def multiply(kernel: Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
     precision = None if product.fast_accumulation else HIGHEST
     dtype = jnp.dtype(product.result)
     result = kernel.run(a, b, preferred_element_type=dtype, precision=precision)
-    if kernel.is_gradient:  # No second pass must agree with it, and the matmul can add to it.
+    # No second pass must agree with a gradient, and a matmul with no scales can add to it.
+    if kernel.is_gradient and a.dtype.itemsize > 1:
         return result.astype(product.result)
     return rounded(result, product.result)
