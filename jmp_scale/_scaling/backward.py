@@ -86,6 +86,11 @@ class _Backward:
 
     @property
     def has_float16(self) -> bool:
+        """Whether a value has that dtype, or a matmul rounds its float32 operands to it."""
+        specs = filter(None, (step.path[-1].params.get("spec") for step in self.flat.steps))
+        recipes = filter(None, (getattr(spec, "recipe", None) for spec in specs))
+        if any(product.element == "float16" for x in recipes for product in x.products):
+            return True
         return any(getattr(x.atom.aval, "dtype", None) == jnp.float16 for x in self.flat.readers)
 
     def _is_zero(self, node: Node) -> bool:

@@ -59,10 +59,12 @@ def test_a_rule_never_sees_the_scale(rule, place, policy):
     assert error(jms.unscale(grad, state), jax.grad(loss)(W, X)) < 0.02
 
 
-def test_float16_keeps_its_scale_around_a_rule():
+@pytest.mark.parametrize("recompute", ["elementwise", "off"])
+def test_float16_keeps_its_scale_around_a_rule(recompute):
     loss = lambda w, x: 1e-7 * loss_with("clip", "scan")(w, x)  # Unscaled, it would underflow.
     scale = jms.StaticLossScale(2.0**30)
-    grad = jms.value_and_scaled_grad(jms.autocast(loss, "mixed_float16"), scale)(W, X)[1]
+    mixed = jms.autocast(loss, "mixed_float16", recompute=recompute)
+    grad = jms.value_and_scaled_grad(mixed, scale)(W, X)[1]
     assert error(jms.unscale(grad, scale), jax.grad(loss)(W, X)) < 0.01
 
 
