@@ -2,10 +2,9 @@
 
 Run it with `python -m examples.neural_ode`.
 
-Warning: an adaptive solver takes far more steps in mixed precision if its tolerance is tight. It
-reads the rounding noise of the matmuls as its own error, and shrinks its steps to remove it. So
-this example trains with fixed steps. It then counts the steps that an adaptive solver takes on the
-trained model, and shows that a looser tolerance brings the count back down.
+It trains with fixed steps, whose matmuls run in the policy's format. It then solves the trained
+model with adaptive steps. Such a solver would read rounding noise as its own error, so `autocast`
+leaves its matmuls in float32, and it takes as many steps as it does without `autocast`.
 """
 
 import argparse

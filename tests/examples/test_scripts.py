@@ -83,7 +83,7 @@ def test_keras_fit(monkeypatch, tmp_path, capsys):
 def test_neural_ode():
     results = neural_ode.main(small=True)
     assert_trains_like_float32(results.losses["mixed"], results.losses["float32"], 0.02)
-    steps, tight, loose = results.solver_steps, neural_ode.TIGHT, neural_ode.LOOSE
-    assert steps["mixed", tight] > 10 * steps["float32", tight]
-    assert steps["mixed", loose] < steps["mixed", tight] / 10
-    assert steps["mixed", loose] <= 4 * steps["float32", loose]
+    assert results.losses["mixed"][0] != results.losses["float32"][0]
+    steps = results.solver_steps
+    for tolerance in (neural_ode.TIGHT, neural_ode.LOOSE):
+        assert steps["mixed", tolerance] == steps["float32", tolerance]
