@@ -183,7 +183,7 @@ def guard(width):
         report = jms.estimate(step, *args, target="h100", donate_argnums=(0, 1))
         figures = report.bytes_moved / (4 * optax.tree.size(params)), report.conditionals
         judged = ("{}; {}".format(*limits), verdict(figures, limits))
-        lines.append((name, *figures, *(judged if tx is guarded else (None, None))))
+        lines.append((name, *figures, *((None, None) if tx is clipped else judged)))
     title = f"guard: 32 leaves of {width}x{width} on an h100 (compiled, not run)"
     show(title, ("", "passes over the parameters", "conditionals", "at most", ""), lines)
 

@@ -22,8 +22,10 @@ from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, is_narrow, path_name, widen
 from jmp_scale._jaxpr.assumptions import check_jax
 from jmp_scale._jaxpr.staging import Staged, stage
+from jmp_scale._jaxpr.walk import opened
 from jmp_scale._precision.formats import warn_if_emulated
 from jmp_scale._precision.policy import Policy, as_policy
+from jmp_scale._scaling.rules import has_nonlinear_rule, shielded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -152,7 +154,9 @@ def autocast(
         recipes = filter(None, (site.recipe for site in body.sites()))
         for name in {product.name for recipe in recipes for product in recipe.products}:
             warn_if_emulated(name)
-        result = staged.finish(apply(body, staged.inputs, settings))
+        run = functools.partial(apply, body, settings=settings)
+        has_rule = has_nonlinear_rule(opened(staged.jaxpr))
+        result = staged.finish(shielded(run, staged.inputs) if has_rule else run(staged.inputs))
         if settings.exempt:
             results = (path_name(path) for path, _ in jax.tree.leaves_with_path(result))
             check_exempt(settings.exempt, [*staged.names(), *results])

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Container, Iterator
 
-import jax.numpy as jnp
-
 from jmp_scale._autocast import routers
 from jmp_scale._autocast.origins import Leaf, Origins
 from jmp_scale._jaxpr import primitives as p, walk
@@ -32,10 +30,6 @@ _SOLVERS = frozenset(
 _KEEPS_POWERS = {LINK, "convert_element_type", "copy", "stop_gradient", "name", "pvary"}
 
 
-def _is_float(node: Node) -> bool:
-    return bool(jnp.issubdtype(getattr(node.atom.aval, "dtype", bool), jnp.floating))
-
-
 def _matmuls(flat: Flat, nodes: set[Node]) -> list[Step]:
     return [step for node in nodes for step in flat.writers[node] if step.name in p.MATMULS]
 
@@ -48,7 +42,9 @@ def _in_exit_tests(flat: Flat) -> Iterator[Step]:
             if step.path[: len(loop)] != loop or step.name in {*p.CHOICES, "is_finite"}:
                 return False
             is_nan_test = step.name in ("eq", "ne") and step.inputs[0] is step.inputs[1]
-            is_count = step.name in ("reduce_sum", "cumsum") and not _is_float(step.outputs[0])
+            is_count = step.name in ("reduce_sum", "cumsum") and not walk.is_float(
+                step.outputs[0].atom
+            )
             return not is_nan_test and not is_count
 
         yield from filter(passes, _matmuls(flat, flat.before([test], passes)))

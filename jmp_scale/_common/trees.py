@@ -16,6 +16,10 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
+def is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
 def is_floating(leaf: Any) -> bool:
     """Whether `leaf` is an array of real floating-point numbers."""
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)

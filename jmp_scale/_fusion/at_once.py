@@ -39,15 +39,15 @@ class LossAtOnce:
     def run(self, args: Sequence[Value], recompute: bool) -> list[Value]:
         count = len(self.fusion.inputs)
         inputs, others = self.fusion.operands(args[:count]), list(args[count:])
-        loss = jax.custom_jvp(functools.partial(self._results, recompute))
+        loss = jax.custom_jvp(self._results)
         loss.defjvp(self._rule, symbolic_zeros=True)
-        return loss(inputs, others) if recompute else self._results(False, inputs, others)
+        return loss(inputs, others)
 
     def _after(self, results: Sequence[Value], others: Sequence[Value]) -> list[Value]:
         return self.tail(_UNTILED, [*self.fusion.restored(results), *others])
 
-    def _results(self, recompute: bool, inputs: list[Value], others: list[Value]) -> list[Value]:
-        return self._after(primitive.run(self.fusion.schedule, inputs, recompute), others)
+    def _results(self, inputs: list[Value], others: list[Value]) -> list[Value]:
+        return self._after(primitive.run(self.fusion.schedule, inputs, recompute=True), others)
 
     def _weights(self, others: Sequence[Value]) -> dict[int, Value]:
         """The loss's gradient in each of the region's results that it reads."""

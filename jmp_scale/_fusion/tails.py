@@ -7,15 +7,13 @@ import contextlib
 from collections.abc import Container
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jmp_scale._fusion import region
 from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.graph import Graph
 from jmp_scale._fusion.region import Region
 from jmp_scale._jaxpr import primitives as p
 from jmp_scale._jaxpr.slices import reachable
-from jmp_scale._jaxpr.walk import Eqn, Var, aval_of, is_var
+from jmp_scale._jaxpr.walk import Eqn, Var, aval_of, is_float, is_var
 from jmp_scale._matmul.primitive import holds_matmul
 
 _MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "convert_element_type"}
@@ -30,15 +28,11 @@ class Tail(NamedTuple):
     total: Var
 
 
-def _is_float(var: Var) -> bool:
-    return bool(jnp.issubdtype(aval_of(var).dtype, jnp.floating))
-
-
 def _is_linear(eqn: Eqn, dependent: Container[Var]) -> bool:
     """Whether an equation's derivative in its `dependent` operands is independent of them."""
     name = eqn.primitive.name
     places = [i for i, v in enumerate(eqn.invars) if is_var(v) and v in dependent]
-    if name not in {*_LINEAR, "mul", "div", "gather", "select_n"} or not _is_float(eqn.outvars[0]):
+    if name not in {*_LINEAR, "mul", "div", "gather", "select_n"} or not is_float(eqn.outvars[0]):
         return False
     if name in p.SUMS and len(places) < len(eqn.invars) and not aval_of(eqn.outvars[0]).shape:
         return False  # What is added may be another loss.

@@ -6,7 +6,7 @@
 from jax.extend import core
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
@@ -16,7 +16,7 @@ MATMULS = frozenset({DOT, CONVOLUTION, RAGGED_DOT})
 GATHER = "gather"
 # These multiply matrices, or may, in code that no jaxpr shows.
 EXPORTED = "call_exported"
-FOREIGN = _names("bcoo_dot_general bcsr_dot_general scaled_dot noinline") | {EXPORTED}
+FOREIGN = names("bcoo_dot_general bcsr_dot_general scaled_dot noinline") | {EXPORTED}
 
 JIT, SCAN, WHILE, COND, REMAT, SHARD_MAP = "jit", "scan", "while", "cond", "remat2", "shard_map"
 CLOSED_CALL = core.primitives.closed_call_p.name  # Newer JAX calls it "eval_jaxpr".
@@ -45,23 +45,23 @@ BODY_PARAMS = {
 # The sets below need not be complete. A primitive that they lack is handled more cautiously.
 
 # These read a part of their first operand.
-SLICES = _names("slice dynamic_slice split unstack")
+SLICES = names("slice dynamic_slice split unstack")
 # These only move or cast the values of their first operand.
-MOVES = SLICES | _names(
+MOVES = SLICES | names(
     """transpose reshape squeeze broadcast_in_dim rev tile convert_element_type copy name
     stop_gradient pvary reshard sharding_constraint"""
 )
-SUMS = _names("add add_any sub neg")
-REDUCTIONS = _names("reduce_sum reduce_max reduce_min reduce_and reduce_or")
-CHOICES = _names("top_k approx_top_k sort argmax argmin")
-EXPONENTIALS = _names("exp exp2")
-COMPARISONS = _names("eq ne lt le gt ge")
+SUMS = names("add add_any sub neg")
+REDUCTIONS = names("reduce_sum reduce_max reduce_min reduce_and reduce_or")
+CHOICES = names("top_k approx_top_k sort argmax argmin")
+EXPONENTIALS = names("exp exp2")
+COMPARISONS = names("eq ne lt le gt ge")
 ALONG_AXES = REDUCTIONS | {"argmax", "argmin"}
-REARRANGEMENTS = _names("broadcast_in_dim transpose reshape squeeze slice")
+REARRANGEMENTS = names("broadcast_in_dim transpose reshape squeeze slice")
 ELEMENTWISE = (
     SUMS
     | COMPARISONS
-    | _names(
+    | names(
         """convert_element_type copy stop_gradient pvary sharding_constraint mul div rem max min
         clamp select_n abs sign floor ceil round square sqrt rsqrt cbrt pow integer_pow exp exp2
         expm1 log log1p tanh logistic erf erfc sin cos one_minus_square is_finite and or not xor
@@ -69,7 +69,7 @@ ELEMENTWISE = (
     )
 )
 # A compiler fuses these into the kernel that reads them.
-FUSIBLE = MOVES | ELEMENTWISE | _names("concatenate stack pad gather iota bitcast_convert_type")
+FUSIBLE = MOVES | ELEMENTWISE | names("concatenate stack pad gather iota bitcast_convert_type")
 # These functions of JAX's have a derivative rule only to say that subtracting the maximum changes
 # nothing, so their bodies can be differentiated in the rule's place.
 LOGSUMEXP = "_logsumexp_impl"

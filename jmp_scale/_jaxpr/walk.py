@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jmp_scale._jaxpr import primitives as p
@@ -44,6 +45,11 @@ def is_var(atom: Atom) -> TypeGuard[Var]:
 def aval_of(atom: Atom) -> Aval:
     """The type of an atom that is known to be an array."""
     return atom.aval  # type: ignore[return-value]
+
+
+def is_float(atom: Atom) -> bool:
+    """Whether an atom holds real or complex floating-point numbers, and so can have a tangent."""
+    return bool(jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact))
 
 
 def is_from_jax(body: Jaxpr) -> bool:

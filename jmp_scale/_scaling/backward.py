@@ -16,60 +16,29 @@ from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, Node, Path, Step
 from jmp_scale._jaxpr.replay import Env, as_if, bind, shard_map_like
 from jmp_scale._jaxpr.slices import reachable
-from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, is_var, opened
+from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, is_float, is_var, opened
 from jmp_scale._scaling.scales import times
 
 # These are linear in all their operands together, so one that is a constant must be zero.
 _SUMS = {*p.SUMS, "select_n", "concatenate", "pad", "dynamic_update_slice", "scatter-add"}
 _PRODUCTS = {"mul", *p.MATMULS}
-_NONLINEAR = {*p.ELEMENTWISE, *p.CHOICES, *p.REDUCTIONS, *p.CUSTOM_RULES} - {
-    *p.MOVES,
-    "reduce_sum",
-    "reduce_precision",
-} | set(
-    [
-        "cummax",
-        "cummin",
-        "cumprod",
-        "reduce_prod",
-        "bitcast_convert_type",
-        "nextafter",
-        "atan",
-        "atan2",
-        "tan",
-        "sinh",
-        "cosh",
-        "asinh",
-        "debug_callback",
-        "debug_print",
-        "pure_callback",
-        "io_callback",
-        "pmax",
-        "pmin",
-    ]
+_NONLINEAR = (p.ELEMENTWISE | p.CHOICES | p.REDUCTIONS) - p.MOVES
+_NONLINEAR -= {"reduce_sum", "reduce_precision"}
+_NONLINEAR |= p.names(
+    """cummax cummin cumprod reduce_prod bitcast_convert_type nextafter atan atan2 tan sinh cosh
+    asinh debug_callback debug_print pure_callback io_callback pmax pmin"""
 )
 # Each result of these follows from one operand alone.
-_SIDE_BY_SIDE = {
-    "optimization_barrier",
-    "psum",
-    "psum_invariant",
-    "pvary",
-    "ppermute",
-    "device_put",
-}
+_SIDE_BY_SIDE = p.names("optimization_barrier psum psum_invariant pvary ppermute device_put")
 _ENTERED = {p.JIT, p.CLOSED_CALL, p.REMAT, p.SCAN, p.COND, p.SHARD_MAP}
-
-
-def _is_float(node: Node) -> bool:
-    return bool(jnp.issubdtype(getattr(node.atom.aval, "dtype", bool), jnp.inexact))
 
 
 class _Backward:
     """A program in which each float that depends on the cotangent is held times the scale."""
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
+    def __init__(self, jaxpr: Jaxpr, cotangents: int) -> None:
         self.flat = Flat(jaxpr)
-        self.dependent = reachable(self.flat.inputs[:1], self._results_of)
+        self.dependent = reachable(self.flat.inputs[:cotangents], self._results_of)
         read = (step for step in self.flat.steps if self.dependent.intersection(step.inputs))
         self.nonlinear = {step.path for step in read if not self._is_linear(step)}
         links = (step for step in self.flat.steps if step.name in (LINK, CARRY))
@@ -98,12 +67,12 @@ class _Backward:
         return not is_var(atom) and not np.any(atom.val)  # type: ignore[union-attr]
 
     def _adds_a_constant(self, step: Step) -> bool:
-        others = (x for x in step.inputs if x not in self.dependent and _is_float(x))
+        others = (x for x in step.inputs if x not in self.dependent and is_float(x.atom))
         return step.outputs[0] in self.dependent and not all(map(self._is_zero, others))
 
     def _is_linear(self, step: Step) -> bool:
         """What is not known, such as a kernel, is taken to be."""
-        places = [i for i, x in enumerate(step.inputs) if x in self.dependent and _is_float(x)]
+        places = [i for i, x in enumerate(step.inputs) if x in self.dependent and is_float(x.atom)]
         if step.name in _SUMS:
             return not self._adds_a_constant(step)
         if step.name in _PRODUCTS:
@@ -111,7 +80,7 @@ class _Backward:
         if step.name == "div":
             return places == [0]
         if step.name == "convert_element_type":
-            return bool(places) and _is_float(step.outputs[0])
+            return bool(places) and is_float(step.outputs[0].atom)
         if step.name in p.CUSTOM_RULES:
             return True  # Its body has steps of its own.
         return (bool(places) and step.name not in _NONLINEAR) or step.name in {
@@ -121,7 +90,7 @@ class _Backward:
         }
 
     def is_scaled(self, node: Node) -> bool:
-        return node in self.dependent and _is_float(node)
+        return node in self.dependent and is_float(node.atom)
 
 
 def _converted(x: Value, factor: Value) -> Value:
@@ -204,16 +173,25 @@ def _scan(eqn: Eqn, body: Callable[..., list[Value]], args: Sequence[Value]) -> 
     return [*carry, *stacks]
 
 
-def run(jaxpr: Jaxpr, args: Sequence[Value], scale: Value) -> tuple[list[Value], list[bool]]:
-    """Runs a program whose first input is the loss's cotangent, of one.
+def is_linear(jaxpr: Jaxpr, cotangents: int) -> bool:
+    """Whether a scale can pass through a program, whose first inputs are that many cotangents."""
+    return not _Backward(jaxpr, cotangents).changed
+
+
+def run(
+    jaxpr: Jaxpr, cotangents: Sequence[Value], others: Sequence[Value], scale: Value
+) -> tuple[list[Value], list[bool]]:
+    """Runs a backward pass on `cotangents` that are not scaled.
 
     Returns:
       Its results, and whether each is already multiplied by the scale.
     """
-    backward = _Backward(jaxpr)
+    backward = _Backward(jaxpr, len(cotangents))
+    types = [walk.aval_of(v).dtype for v in opened(jaxpr).invars[: len(cotangents)]]
     if backward.changed and not backward.has_float16:  # Nothing needs the scale on the way.
-        env = Env.of(jaxpr, args)
+        env = Env.of(jaxpr, [*map(jnp.asarray, cotangents, types), *others])
         env.run(opened(jaxpr).eqns)
         return env.read(opened(jaxpr).outvars), [False] * len(opened(jaxpr).outvars)
-    results = _Runner(backward, scale).body(jaxpr, (), [_converted(args[0], scale), *args[1:]])
+    scaled = [times(x, scale).astype(dtype) for x, dtype in zip(cotangents, types, strict=True)]
+    results = _Runner(backward, scale).body(jaxpr, (), [*scaled, *others])
     return results, list(map(backward.is_scaled, backward.flat.outputs))

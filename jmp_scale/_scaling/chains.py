@@ -9,12 +9,17 @@ import jax
 import optax
 
 from jmp_scale._common.trees import PyTree
-from jmp_scale._scaling.lookup import find_guard, is_guard
+from jmp_scale._scaling.lookup import find_guard, is_bare, is_guard
 from jmp_scale._scaling.state import LossScaleState, earlier_of
 
 # What a bare link's `update` does in place of its own work, given itself and its arguments.
 in_place_of_link: contextvars.ContextVar[Callable[..., tuple[PyTree, PyTree]] | None]
 in_place_of_link = contextvars.ContextVar("in place of a link", default=None)
+
+CHANGING_LINK = (
+    "A later link of the chain changes the structure of its state, so a skipped step could not "
+    "restore it. Wrap the whole chain: jmp_scale.with_loss_scale(optax.chain(...))."
+)
 
 
 class _LinkFoundError(Exception):
@@ -47,6 +52,8 @@ def apply(
 ) -> tuple[PyTree, PyTree] | None:
     """The new parameters and state, or None if no bare link starts the chain."""
     own: LossScaleState = find_guard(state)
+    if not is_bare(own):
+        return None
     try:
         jax.eval_shape(lambda: _update(_found, tx, grads, state, params, **extra_args))
         return None
@@ -62,10 +69,7 @@ def apply(
         grads, own._replace(inner_state=later), params, extra_args, apply=True
     )
     if earlier_of(new) is not None:
-        raise ValueError(
-            "A later link of the chain changes the structure of its state, so a skipped step could "
-            "not restore it. Wrap the whole chain: jmp_scale.with_loss_scale(optax.chain(...))."
-        )
+        raise ValueError(CHANGING_LINK)
     is_marker = lambda x: isinstance(x, marker)
     link = new._replace(inner_state=own.inner_state)
     return params, jax.tree.map(

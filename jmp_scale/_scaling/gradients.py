@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, is_floating, is_inexact, widen
 from jmp_scale._jaxpr.staging import stage
-from jmp_scale._scaling import backward, stale
+from jmp_scale._scaling import backward, rules, stale
 from jmp_scale._scaling.lookup import current_scale, is_baked
 from jmp_scale._scaling.scales import is_overwrite, multiply, times
 
@@ -21,7 +21,8 @@ def scale_loss(loss: T, state: PyTree) -> T:
     """Multiplies `loss` by the current scale, in float32 or wider.
 
     Use it inside a loss function when you call `jax.grad` yourself. `value_and_scaled_grad` does
-    both, and is the one to use if a backward rule of yours is not linear, as when it clips.
+    both. A backward rule that is not linear, as when it clips, is kept from the scale only if it is
+    inside an `autocast` function that the same loss function calls directly.
 
     Args:
       loss: The loss.
@@ -36,6 +37,7 @@ def scale_loss(loss: T, state: PyTree) -> T:
       6144.0
     """
     stale.note(current_scale(state), is_baked(state))
+    rules.tell(current_scale(state))
     return multiply(loss, current_scale(state))
 
 
@@ -153,7 +155,7 @@ def _through_jax(
 
     loss, pull_back, value = jax.vjp(loss_and_value, *(args[i] for i in places), has_aux=True)
     jaxpr, types = jax.make_jaxpr(pull_back, return_shape=True)(jnp.ones_like(loss))
-    leaves, are_scaled = backward.run(jaxpr, [jnp.ones_like(loss)], scale)
+    leaves, are_scaled = backward.run(jaxpr, [jnp.ones_like(loss)], [], scale)
     leaves = [jnp.asarray(x) if is_inexact(x) else x for x in leaves]
     grads = _all_scaled(jax.tree.unflatten(jax.tree.structure(types), leaves), are_scaled, scale)
     return value, grads[0] if isinstance(argnums, int) else grads
@@ -180,7 +182,7 @@ def _through_nnx(
         staged = stage(both, (jnp.ones_like(scale), *args, kwargs), {})
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
         return both(scale, *args, kwargs)[::-1]  # The function reads a value in Python.
-    results, are_scaled = backward.run(staged.jaxpr, staged.inputs, scale)
+    results, are_scaled = backward.run(staged.jaxpr, staged.inputs[:1], staged.inputs[1:], scale)
     grads, value = staged.finish([jnp.asarray(x) if is_inexact(x) else x for x in results])
     return value, _all_scaled(grads, are_scaled, scale)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jmp_scale._common.trees import is_inexact, widen
+from jmp_scale._common.trees import is_inexact, is_traced, widen
 from jmp_scale._scaling import rule
 
 T = TypeVar("T")
@@ -77,10 +77,6 @@ class _Multiplies:
         return multiply(tree, 1 / self.loss_scale)
 
 
-def _is_traced(value: object) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class StaticLossScale(_Multiplies):
@@ -103,7 +99,7 @@ class StaticLossScale(_Multiplies):
     def __post_init__(self) -> None:
         rule.validate(loss_scale=self.loss_scale)
         value = self.loss_scale
-        value = value.astype(jnp.float32) if _is_traced(value) else np.float32(float(value))
+        value = value.astype(jnp.float32) if is_traced(value) else np.float32(float(value))
         object.__setattr__(self, "loss_scale", value)
 
     def adjust(self, grads_finite: ArrayLike) -> "StaticLossScale":
@@ -176,7 +172,7 @@ class DynamicLossScale(_Multiplies):
             del values["backoff_factor"]
         rule.validate(loss_scale=self.loss_scale, counter=self.counter, **values)
         rule.check_flags(adaptive_period=self.adaptive_period)
-        values = {k: v if _is_traced(v) else _SETTINGS[k](v) for k, v in values.items()}
+        values = {k: v if is_traced(v) else _SETTINGS[k](v) for k, v in values.items()}
         low, high = values["min_loss_scale"], values["max_loss_scale"]
         # NumPy where it will do, so that building a scale starts no backend.
         on_device = any(isinstance(v, jax.Array) for v in (self.loss_scale, low, high))
@@ -185,17 +181,17 @@ class DynamicLossScale(_Multiplies):
         values["loss_scale"] = xp.minimum(scale, rule.LARGEST_SCALE)
         xp = jnp if isinstance(self.counter, jax.Array) else np
         values["counter"] = xp.asarray(self.counter, np.int32)[()]
-        if self.adaptive_period and not _is_traced(self.period):
+        if self.adaptive_period and not is_traced(self.period):
             values["period"] = np.int32(values["period"])
         vars(self).update(values, _leaves=self._leaf_names(values))
 
     def _leaf_names(self, values: dict[str, Any]) -> tuple[str, ...]:
         names = ["loss_scale", "counter"]
-        if _is_traced(self.hysteresis) or self.hysteresis > 1:
+        if is_traced(self.hysteresis) or self.hysteresis > 1:
             names.append("overflows")
         if self.adaptive_period:
             names.extend(_ADAPTIVE_STATE)
-        names.extend(name for name, v in values.items() if _is_traced(v) and name not in names)
+        names.extend(name for name, v in values.items() if is_traced(v) and name not in names)
         return tuple(names)
 
     def adjust(self, grads_finite: ArrayLike) -> "DynamicLossScale":

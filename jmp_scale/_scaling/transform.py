@@ -218,10 +218,7 @@ def _apply_chain(
         leaves, state = (new, new_state) if finite else (old, rolled_back)
         return layout.put(leaves, params), state
     if structure_changed(new_state, rolled_back):
-        raise ValueError(
-            "A later link of the chain changes the structure of its state, so a skipped step could "
-            "not restore it. Wrap the whole chain: jmp_scale.with_loss_scale(optax.chain(...))."
-        )
+        raise ValueError(chains.CHANGING_LINK)
     skipped = old, pad_to(new_state, rolled_back)
     leaves, state = lax.cond(finite, _first, _second, (new, new_state), skipped)
     return layout.put(leaves, params), state

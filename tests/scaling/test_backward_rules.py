@@ -59,6 +59,20 @@ def test_a_rule_never_sees_the_scale(rule, place, policy):
     assert error(jms.unscale(grad, state), jax.grad(loss)(W, X)) < 0.02
 
 
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("place", ["plain", "scan"])
+def test_scale_loss_keeps_the_scale_from_a_rule_inside_autocast(place, policy):
+    loss, state = loss_with("clip", place), jms.with_loss_scale(optax.sgd(1)).init(W)
+    penalized = lambda loss: lambda w: 0.5 * loss(w, X) + 1e-4 * w.sum()
+    scaled = lambda w, state: jms.scale_loss(penalized(jms.autocast(loss, policy))(w), state)
+    expected = jax.grad(penalized(loss))(W)
+    for grad in (jax.grad(scaled), jax.jit(jax.grad(scaled))):
+        assert error(jms.unscale(grad(W, state), state), expected) < 0.02
+    assert error(jax.grad(penalized(jms.autocast(loss, policy)))(W), expected) < 0.03
+    with pytest.raises(ValueError, match="value_and_scaled_grad"):
+        jax.grad(jax.jit(scaled))(W, state)
+
+
 @pytest.mark.parametrize("recompute", ["elementwise", "off"])
 def test_float16_keeps_its_scale_around_a_rule(recompute):
     loss = lambda w, x: 1e-7 * loss_with("clip", "scan")(w, x)  # Unscaled, it would underflow.
