@@ -18,6 +18,7 @@ LAYERS = [
     "_matmul",
     "_kernels",
     "_fusion",
+    "_memory",
     "_autocast",
     "_targets",
     "_diagnose",

@@ -13,6 +13,7 @@ from jax.extend import source_info_util
 from jmp_scale._autocast import opaque
 from jmp_scale._autocast.apply import apply
 from jmp_scale._autocast.checks import check_exempt, check_plan
+from jmp_scale._autocast.fitting import Costs, Planner, requested
 from jmp_scale._autocast.origins import Place
 from jmp_scale._autocast.plan import Body, plan_body
 from jmp_scale._autocast.report import Plan, make_plan
@@ -20,9 +21,11 @@ from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._autocast.settings import Fuse, Overrides, Recompute, make_settings
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, is_narrow, path_name, widen
+from jmp_scale._fusion.choose import as_written
 from jmp_scale._jaxpr.assumptions import check_jax
 from jmp_scale._jaxpr.staging import Staged, stage
 from jmp_scale._jaxpr.walk import opened
+from jmp_scale._memory.sizes import Size
 from jmp_scale._precision.formats import warn_if_emulated
 from jmp_scale._precision.policy import Policy, as_policy
 from jmp_scale._scaling.rules import has_nonlinear_rule, shielded
@@ -32,7 +35,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 # JAX then credits operations to the user's lines and not to ours.
-for _package in ("_autocast", "_fusion", "_jaxpr", "_kernels", "_matmul", "_precision"):
+for _package in ("_autocast", "_fusion", "_jaxpr", "_kernels", "_matmul", "_memory", "_precision"):
     source_info_util.register_exclusion(
         os.path.join(os.path.dirname(os.path.dirname(__file__)), _package)
     )
@@ -66,6 +69,7 @@ def autocast(
     keep: str | Sequence[str] = (),
     fuse: Fuse = "auto",
     cast_outputs: bool = True,
+    memory: Size | None = None,
 ) -> Autocast[P, T]:
     """Runs the matmuls and convolutions of a float32 function in reduced precision.
 
@@ -102,6 +106,9 @@ def autocast(
         `"off"` holds the whole matrix.
       cast_outputs: Whether floating-point results are cast to the policy's output dtype. Pass
         False to keep the dtypes that `fun` gave them, as for a bfloat16 cache in a decoding loop.
+      memory: The most temporary memory that the function's gradient may take on one device, in
+        bytes or as a text such as `"12 GiB"`. The quickest plan within it is chosen, by a model of
+        the GPU's compiler. `fit` does the same for a whole step, and checks it with the compiler.
 
     Returns:
       A function that takes the same arguments as `fun`. Its method `plan(*args, **kwargs)` returns
@@ -129,32 +136,42 @@ def autocast(
     if not callable(fun):
         raise TypeError(f"fun must be a function, got {fun!r}. Call autocast(fun, policy).")
     policy = as_policy(policy)
-    settings = make_settings(policy, per_matmul_scale, margin, overrides, recompute, keep, fuse)
+    settings = make_settings(
+        policy, per_matmul_scale, margin, overrides, recompute, keep, fuse, memory
+    )
     is_off = settings.recipe is None and not settings.overrides
+
+    costs: Costs = {}
+
+    def has_budget() -> bool:
+        is_asked = memory is not None or (requested.value is not None and recompute != "off")
+        return is_asked and not as_written.value
 
     def planned(
         args: Sequence[PyTree], kwargs: Mapping[str, PyTree], scoped: bool
-    ) -> tuple[Staged, Body]:
+    ) -> tuple[Staged, Body, Planner | None]:
         check_jax()
         outer = _outer_precision.get(jax.config.jax_default_matmul_precision)
         with jax.default_matmul_precision(outer):
             staged = opaque.traced(lambda: stage(fun, args, kwargs, scoped), settings.recipe)
-        body = plan_body(staged.jaxpr, Place.of_arguments(staged.names()), settings)
+        planner = Planner(staged, settings, costs) if has_budget() else None
+        at = Place.of_arguments(staged.names())
+        body = planner.default if planner else plan_body(staged.jaxpr, at, settings)
         check_plan(body, settings)
-        return staged, body
+        return staged, body, planner
 
     @functools.wraps(fun, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if is_off:
+        if is_off and not has_budget():
             with jax.named_scope(FULL_PRECISION), opaque.kernels_in(None):
                 result = fun(*args, **kwargs)
             is_identity = policy.output_dtype == policy.compute_dtype or not cast_outputs
             return result if is_identity else policy.cast_to_output(result)
-        staged, body = planned(args, kwargs, settings.uses_paths)
+        staged, body, planner = planned(args, kwargs, settings.uses_paths)
         recipes = filter(None, (site.recipe for site in body.sites()))
         for name in {product.name for recipe in recipes for product in recipe.products}:
             warn_if_emulated(name)
-        run = functools.partial(apply, body, settings=settings)
+        run = planner.run if planner else functools.partial(apply, body, settings=settings)
         has_rule = has_nonlinear_rule(opened(staged.jaxpr))
         result = staged.finish(shielded(run, staged.inputs) if has_rule else run(staged.inputs))
         if settings.exempt:
@@ -163,7 +180,8 @@ def autocast(
         return policy.cast_to_output(result) if cast_outputs else result
 
     def plan(*args: PyTree, **kwargs: PyTree) -> Plan:
-        return make_plan(planned(args, kwargs, scoped=True)[1])
+        _, body, planner = planned(args, kwargs, scoped=True)
+        return make_plan(body, planner.fit(planner.assumed) if planner else None)
 
     vars(wrapped).update(plan=plan, _autocast=wrapped)
     return cast(Autocast[P, T], wrapped)

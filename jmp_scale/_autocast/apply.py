@@ -1,12 +1,13 @@
 """Running a plan. Matmuls are replaced, and every other value keeps its own dtype."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 
 import jax
 
-from jmp_scale._autocast import accumulation, custom_rules, segments
+from jmp_scale._autocast import accumulation, custom_rules
 from jmp_scale._autocast.origins import Place
 from jmp_scale._autocast.plan import Body, Call, Lookup, plan_body
 from jmp_scale._autocast.rules import FULL_PRECISION
@@ -19,6 +20,9 @@ from jmp_scale._matmul.backends.reference import HIGHEST
 from jmp_scale._matmul.ops import bilinear, ragged
 from jmp_scale._matmul.primitive import matmul
 from jmp_scale._matmul.rounding import Operand
+from jmp_scale._memory import scans, segments
+from jmp_scale._memory.residuals import RECOMPUTED
+from jmp_scale._memory.shared import Shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,26 +31,65 @@ class _Context:
     # In a scan or a checkpoint, XLA cannot merge recomputed work with the forward pass's.
     prevents_cse: bool = False
     in_segment: bool = False  # An enclosing segment decides what is saved.
+    shared: Shared | None = dataclasses.field(default=None, compare=False)
 
 
-def apply(body: Body, args: Sequence[Value], settings: Settings) -> list[Value]:
-    """Evaluates a planned jaxpr on `args`."""
-    return _run_body(body, args, _Context(settings))
+def apply(
+    body: Body, args: Sequence[Value], settings: Settings, shared: Shared | None = None
+) -> list[Value]:
+    """Evaluates a planned jaxpr on `args`. With `shared`, those start with its constants."""
+    if shared is None:
+        return _run_body(body, args, _Context(settings))
+    env = Env(zip([*body.fused.constvars, *body.fused.invars], args, strict=True))
+    return _run_in(env, body, _Context(settings, shared=shared))
 
 
 def _run_body(body: Body, args: Sequence[Value], context: _Context) -> list[Value]:
-    jaxpr, env, settings = body.fused, Env.of(body.jaxpr, args), context.settings
-    run = functools.partial(_run_equation, body, context)
-    if context.in_segment or settings.recompute == "off":
-        env.run(jaxpr.eqns, run)
+    return _run_in(Env.of(body.jaxpr, args), body, context)
+
+
+def _run_in(env: Env, body: Body, context: _Context) -> list[Value]:
+    jaxpr = body.fused
+    again = {jaxpr.eqns[i] for i in body.saving.recomputed}
+
+    def run(context: _Context, eqn: Eqn, args: list[Value]) -> list[Value]:
+        with jax.named_scope(RECOMPUTED) if eqn in again else contextlib.nullcontext():
+            return _run_equation(body, context, eqn, args)
+
+    if context.in_segment or context.settings.recompute == "off":
+        env.run(jaxpr.eqns, functools.partial(run, context))
         return env.read(jaxpr.outvars)
-    inner = functools.partial(_run_equation, body, dataclasses.replace(context, in_segment=True))
-    for part in segments.split(jaxpr):
-        if isinstance(part, segments.Segment):
-            segments.run(part, env, inner, body.weights, settings, context.prevents_cse)
+    inner = functools.partial(run, dataclasses.replace(context, in_segment=True))
+    for part in segments.split(jaxpr, body.saving.starts):
+        if not isinstance(part, segments.Segment):
+            env.run([part], functools.partial(run, context))
+            continue
+        options, args = _options(part, body, context), env.read(part.inputs)
+        differentiable = functools.partial(segments.run, options=options)
+        if context.shared and len(body.saving.starts) > 2:
+            steps = (_plan_of(body, eqn) for eqn in part.eqns)
+            plan = options, context, *steps, *(eqn in again for eqn in part.eqns)
+            env.write(part.outputs, context.shared.run(part, args, inner, plan, differentiable))
         else:
-            env.run([part], run)
+            env.write(part.outputs, differentiable(part, args, inner))
     return env.read(jaxpr.outvars)
+
+
+def _plan_of(body: Body, eqn: Eqn) -> Hashable:
+    step = body.steps.get(eqn)
+    return body.fusions.get(eqn), step and step.key, FULL_PRECISION in walk.scopes(eqn)
+
+
+def _options(segment: segments.Segment, body: Body, context: _Context) -> segments.Options:
+    places = lambda variables, among: tuple(i for i, v in enumerate(variables) if v in among)
+    return segments.Options(
+        keeping=context.settings.keeping,
+        resident=places(segment.inputs, body.resident),
+        prevents_cse=context.prevents_cse,
+        narrow_inputs=places(segment.inputs, body.saving.narrow),
+        narrow_outputs=places(segment.outputs, body.saving.narrow),
+        host=body.saving.host,
+    )
 
 
 def _run_equation(body: Body, context: _Context, eqn: Eqn, args: list[Value]) -> list[Value]:
@@ -112,10 +155,16 @@ def _run_scan(call: Call, args: list[Value], context: _Context) -> list[Value]:
     inputs = opened(body.jaxpr).invars
     shared = [i for i in walk.scan_inputs(eqn)[0] if inputs[i] in body.weights]
     # A weight that all iterations share is cast only once, so its narrow copy is cheap to save.
-    body = dataclasses.replace(body, weights=body.weights - {inputs[i] for i in shared})
+    fixed = {inputs[i] for i in walk.scan_inputs(eqn)[0]}
+    body = dataclasses.replace(body, resident=body.resident - fixed)
 
     def scan(wide: tuple[int, ...], values: Sequence[Value]) -> list[Value]:
-        return bind(eqn, values, **walk.body_params(eqn, [_retraced(body, context, wide)]))
+        if not body.saving.narrow and not body.saving.inner_length:
+            return bind(eqn, values, **walk.body_params(eqn, [_retraced(body, context, wide)]))
+        streams = [i for i, v in enumerate(inputs) if v in body.saving.narrow]
+        return scans.run(
+            eqn, _retraced(body, context, wide), values, streams, body.saving.inner_length
+        )
 
     narrow = tuple(i for i in shared if accumulation.is_16_bit(inputs[i]) and not eqn.effects)
     return accumulation.over_scan(scan, narrow, args)

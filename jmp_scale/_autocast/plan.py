@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import jax.numpy as jnp
 
-from jmp_scale._autocast import accumulation, arithmetic, biases, group_sums, origins, rules, uses
+from jmp_scale._autocast import accumulation, arithmetic, biases, origins, rules, uses
 from jmp_scale._autocast.origins import Kind, Leaf, Place
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._autocast.sites import Site
@@ -22,6 +22,8 @@ from jmp_scale._jaxpr.flat import Path
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, opened
 from jmp_scale._matmul.ops import kernels
 from jmp_scale._matmul.primitive import holds_matmul, matmul_p
+from jmp_scale._memory import group_sums
+from jmp_scale._memory.choices import Saving
 from jmp_scale._precision.recipes import Role
 
 HIDDEN = "hidden in "  # Starts the reason of a matmul in a body that cannot be rewritten.
@@ -68,21 +70,26 @@ class Body:
     Attributes:
       jaxpr: The jaxpr.
       steps: What to do with each equation that holds a matmul.
-      weights: The inputs that are parameters, and so stay in memory whatever is saved.
+      weights: The inputs that are parameters of matmuls that are rewritten.
+      resident: Those of any narrow matmul, or under a budget of any. They stay in memory whatever is saved.
       fused: The open jaxpr that is run. It has one equation in place of each fused region.
       fusions: What to run for each of those equations, and for the additions of biases.
+      saving: What a budget changes.
     """
 
     jaxpr: Jaxpr
     steps: dict[Eqn, "Step"]
     weights: frozenset[walk.Var]
+    resident: frozenset[walk.Var]
     fused: Jaxpr
     fusions: dict[Eqn, Runner]
+    saving: Saving = dataclasses.field(default_factory=Saving)
 
     @property
     def key(self) -> Hashable:
         """Equal for two plans of one jaxpr that give the same program."""
-        return self.weights, *self.fusions.values(), *(step.key for step in self.steps.values())
+        steps = (step.key for step in self.steps.values())
+        return self.weights, self.resident, self.saving, *self.fusions.values(), *steps
 
     def sites(self) -> Iterator[Site]:
         for step in self.steps.values():
@@ -150,19 +157,24 @@ def plan_body(
             steps[eqn] = _plan_site(eqn, place, settings, repeats, hidden_in)
     sites = {eqn: step for eqn, step in steps.items() if isinstance(step, Site) and not hidden_in}
     dots = {eqn: site.as_dot() for eqn, site in sites.items() if eqn.primitive.name == p.DOT}
-    fused, runners, notes = fuse(frame, dots, Options(settings.fuse, settings.recompute))
+    fused, runners, notes = fuse(
+        frame, dots, Options(settings.fuse, settings.recompute, settings.loss_split, settings.tiles)
+    )
     steps.update((dot.eqn, sites[dot.eqn].after_fusion(dot, note)) for dot, note in notes.items())
     recipes = {eqn: x.recipe for eqn, x in steps.items() if isinstance(x, Site) and x.recipe}
     if recipes and settings.fuse not in ("off", UNTOUCHED):
         fused, sums = group_sums.rewritten(fused)
         runners.update(sums)
     runners.update(biases.find(fused, recipes))
-    return Body(jaxpr, steps, _weights(jaxpr, at, steps.values()), fused, runners)
+    found = [site for step in steps.values() for site in step.sites()]
+    weights = _weights(jaxpr, at, (site for site in found if site.recipe))
+    dense = (site for site in found if walk.kind(site.eqn) in p.MATMULS)
+    resident = _weights(jaxpr, at, (x for x in dense if x.recipe or x.is_narrow or settings.memory))
+    return Body(jaxpr, steps, weights, resident, fused, runners)
 
 
-def _weights(jaxpr: Jaxpr, at: Place, steps: Iterable[Step]) -> frozenset[walk.Var]:
-    """The inputs that are arguments of the function, and the weight of some reduced matmul."""
-    sites = (site for step in steps for site in step.sites() if site.recipe)
+def _weights(jaxpr: Jaxpr, at: Place, sites: Iterable[Site]) -> frozenset[walk.Var]:
+    """The inputs that are arguments of the function, and the weight of one of these matmuls."""
     leaves = {site.place.origins[site.roles.index(Role.WEIGHT)] for site in sites}
     inputs = zip(opened(jaxpr).invars, at.origins, strict=True)
     return frozenset(v for v, x in inputs if isinstance(x, Leaf) and x in leaves)

@@ -8,6 +8,8 @@ from jax.typing import DTypeLike
 
 from jmp_scale._common.settings import as_names
 from jmp_scale._fusion.search import UNTOUCHED
+from jmp_scale._memory.residuals import Keeping
+from jmp_scale._memory.sizes import Size, as_bytes
 from jmp_scale._precision.policy import Policy, format_of
 from jmp_scale._precision.recipes import (
     FLOAT32,
@@ -47,6 +49,13 @@ class Settings:
     recompute: Recompute
     keep: tuple[str, ...]
     fuse: str
+    memory: int | None = None
+    loss_split: int = 1  # This and the next are chosen for the budget: see `Choices`.
+    tiles: int = 1
+
+    @property
+    def keeping(self) -> Keeping:
+        return Keeping(self.recipe, self.recompute, self.keep)
 
     @property
     def uses_paths(self) -> bool:
@@ -106,6 +115,7 @@ def make_settings(
     recompute: Recompute,
     keep: str | Sequence[str],
     fuse: Fuse = "auto",
+    memory: Size | None = None,
 ) -> Settings:
     """Checks the arguments of `autocast`, and turns their formats into recipes."""
     if recompute not in get_args(Recompute):
@@ -114,6 +124,8 @@ def make_settings(
         raise ValueError(f"fuse must be one of {get_args(Fuse)}, got {fuse!r}.")
     if keep and recompute == "off":
         raise ValueError("keep has no effect with recompute='off', which keeps everything.")
+    if memory is not None and recompute == "off":
+        raise ValueError("memory cannot be held with recompute='off'. Leave recompute out.")
     if not isinstance(overrides, Mapping | None):
         raise TypeError(
             f"overrides must map paths to dtypes, as {{'head': 'float32'}}, got {overrides!r}."
@@ -146,4 +158,5 @@ def make_settings(
         recompute=recompute,
         keep=as_names(keep, "keep"),
         fuse=fuse,
+        memory=None if memory is None else as_bytes(memory),
     )

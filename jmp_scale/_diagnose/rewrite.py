@@ -10,11 +10,11 @@ from jax import lax
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import jaxpr_as_fun
 
-from jmp_scale._autocast import segments
 from jmp_scale._common.frames import is_users
 from jmp_scale._common.trees import is_narrow
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, all_eqns, aval_of, bodies, opened
 from jmp_scale._matmul.primitive import matmul_p
+from jmp_scale._memory import segments
 from jmp_scale._precision.recipes import NAMED
 
 HIGHEST = (lax.Precision.HIGHEST,) * 2

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
-from jmp_scale._fusion import attention, candidates, loss
+from jmp_scale._fusion import attention, candidates, loss, stretches
 from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.candidates import Candidate
 from jmp_scale._fusion.graph import graph_of, replaced
@@ -47,10 +47,10 @@ def _result_types(runner: Runner, given: tuple[Aval, ...]) -> list[Aval]:
         ).out_avals
 
 
-def _validated(search: Search, candidate: Candidate) -> Choice | None:
+def _validated(choose: Callable[[], Choice | None]) -> Choice | None:
     """Chooses a rewrite and traces it. Whatever goes wrong leaves the program as it is written."""
     try:
-        choice = (attention if candidate.consumers else loss).choose(search, candidate)
+        choice = choose()
         if choice is None:
             return None
         found = _result_types(choice.runner, tuple(map(aval_of, choice.inputs)))
@@ -84,26 +84,36 @@ def _attempt(
     regions: list[tuple[frozenset[Eqn], Eqn]] = []
     runners: dict[Eqn, Runner] = {}
     notes: dict[Dot, str] = {}
+
+    def add(first: Dot, choose: Callable[[], Choice | None]) -> None:
+        choice = _validated(choose)
+        if choice is None:
+            return
+        eqn = first.eqn.replace(
+            primitive=fused_p, invars=[*choice.inputs], outvars=[*choice.outputs], params={}
+        )
+        region = frozenset(choice.eqns), eqn
+        if checks_each and replaced(graph, jaxpr, [*regions, region]) is None:
+            raise UnfusableError("it overlaps another that is fused")
+        regions.append(region)
+        runners[eqn] = choice.runner
+        search.taken.update(v for step in choice.eqns for v in step.outvars)
+        notes.update(dict.fromkeys(choice.dots, choice.note))
+
     for candidate in found:
         if search.options.fuse == "off" or candidate.mixes_experts:
             notes.update(_unfused(search, candidate, None))
             continue
+        choose = (attention if candidate.consumers else loss).choose
         try:
-            choice = _validated(search, candidate)
-            if choice is None:
-                continue
-            eqn = candidate.scores[0].eqn.replace(
-                primitive=fused_p, invars=[*choice.inputs], outvars=[*choice.outputs], params={}
-            )
-            grown = [*regions, (frozenset(choice.eqns), eqn)]
-            if checks_each and replaced(graph, jaxpr, grown) is None:
-                raise UnfusableError("it overlaps another that is fused")
+            add(candidate.scores[0], functools.partial(choose, search, candidate))
         except UnfusableError as error:
             notes.update(_unfused(search, candidate, error))
-            continue
-        regions, runners[eqn] = grown, choice.runner
-        search.taken.update(v for step in choice.eqns for v in step.outvars)
-        notes.update(dict.fromkeys(choice.dots, choice.note))
+    noted = {dot.eqn for dot in notes}
+    for group in stretches.candidates(search) if search.options.tiles > 1 else ():
+        if noted.isdisjoint(dot.eqn for dot in group):
+            with contextlib.suppress(UnfusableError):  # It then runs whole, as it does by default.
+                add(group[0], functools.partial(stretches.choose, search, group))
     return replaced(graph, jaxpr, regions) if regions else opened(jaxpr), runners, notes
 
 

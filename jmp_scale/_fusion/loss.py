@@ -71,25 +71,31 @@ def _with_16_bit_gradient(head: Dot) -> Dot:
     return head.using(dataclasses.replace(recipe, weight_grad=recipe.in_16_bits().weight_grad))
 
 
-def _in_chunks(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:
-    length, count = _row_count(search.graph, found), _chunk_count(heads[0])
+def chunked(search: Search, found: region.Region, dots: Sequence[Dot], count: int) -> Choice:
+    """A region of layers, in about `count` chunks of its rows. The note is their number."""
+    length = _row_count(search.graph, found)
     # If possible a chunk is every `count`th row, which leaves a sharded axis as it is.
     length = count if length % count == 0 else length
 
-    def chunked(dots: Sequence[Dot], groups: tuple[Group, ...]) -> tuple[Fusion, list[Atom]]:
+    def built(dots: Sequence[Dot], groups: tuple[Group, ...]) -> tuple[Fusion, list[Atom]]:
         builder = search.builder(found, dots)
         builder.retile = lambda at: Tiling(at.row and dataclasses.replace(at.row, length=length))
         return fusion_of(builder.build(), Blocking(groups)), builder.inputs
 
     # In float32, the matmul itself adds a chunk's gradient to the sum. Devices exchange it narrow.
-    heads = list(map(_with_16_bit_gradient, heads))
-    wide = [head.with_wide_result(Role.WEIGHT) for head in heads]
-    fusion, inputs = chunked(wide, _in_a_loop(length, count))
-    spread = chunked(heads, _unrolled(length, count))[0].schedule
+    wide = [each.with_wide_result(Role.WEIGHT) for each in dots]
+    fusion, inputs = built(wide, _in_a_loop(length, count))
+    spread = built(dots, _unrolled(length, count))[0].schedule
     schedule = dataclasses.replace(fusion.schedule, spread=spread)
-    note = f"loss in {sum(group.trips for group in schedule.groups)} chunks"
+    note = str(sum(group.trips for group in schedule.groups))
     runner = dataclasses.replace(fusion, schedule=schedule)
-    return Choice(runner, found.eqns, inputs, found.outputs, heads, note)
+    return Choice(runner, found.eqns, inputs, found.outputs, dots, note)
+
+
+def _in_chunks(search: Search, found: region.Region, heads: Sequence[Dot]) -> Choice:
+    count = _chunk_count(heads[0]) * search.options.loss_split
+    choice = chunked(search, found, list(map(_with_16_bit_gradient, heads)), count)
+    return choice._replace(note=f"loss in {choice.note} chunks")
 
 
 def _tail_program(graph: Graph, tail: tails.Tail, outputs: list[Var]) -> tuple[Program, list[Atom]]:

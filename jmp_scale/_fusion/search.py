@@ -48,10 +48,12 @@ class Dot:
 
 
 class Options(NamedTuple):
-    """The arguments of `autocast` with the same names."""
+    """The arguments of `autocast`, and the choices for its budget, with the same names."""
 
     fuse: str
     recompute: str
+    loss_split: int = 1
+    tiles: int = 1
 
 
 class Runner(Hashable, Protocol):

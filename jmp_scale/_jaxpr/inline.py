@@ -25,7 +25,7 @@ def jit_body(eqn: Eqn) -> Jaxpr | None:
     return opened(eqn.params["jaxpr"]) if is_plain_jit(eqn) else None
 
 
-def _identity(atom: Atom) -> Hashable:
+def identity(atom: Atom) -> Hashable:
     """A key that is equal for two atoms only if their values have the same bits."""
     if not isinstance(atom, core.Literal):
         return atom
@@ -72,7 +72,7 @@ def inline(
         """Returns the equation's results, which are `outputs` where it computes them."""
         key: Hashable = object()
         if is_shared(eqn):
-            key = eqn.primitive, *map(_identity, inputs), *eqn.params.items()
+            key = eqn.primitive, *map(identity, inputs), *eqn.params.items()
         if key in seen:
             return seen[key]
         body = body_of(eqn)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
@@ -25,6 +26,11 @@ def as_if(eqn: Eqn) -> Iterator[None]:
         located = FloatingPointError(*error.args)
         located.add_note(f"It was computed at {source_info_util.summarize(eqn.source_info)}.")
         raise located.with_traceback(traceback.as_python_traceback()) from None
+
+
+def under(names: Any) -> contextlib.AbstractContextManager[None]:
+    """Puts a part of an equation's name stack around the operations inside."""
+    return source_info_util.set_name_stack(source_info_util.current_name_stack() + names)
 
 
 def bind(eqn: Eqn, args: Sequence[Value], **changes: object) -> list[Value]:
@@ -77,8 +83,10 @@ def shard_map_like(
     return list(mapped(*args))
 
 
-def checkpointed(fun: Callable[..., Sequence[Value]], args: Sequence[Value]) -> list[Value]:
-    """Calls `fun` so that the backward pass recomputes all of it, with no optimization barrier.
+def checkpointed(
+    fun: Callable[..., Sequence[Value]], args: Sequence[Value], waits: bool
+) -> list[Value]:
+    """Calls `fun` so that the backward pass recomputes all of it, after the cotangents if `waits`.
 
     This is `jax.checkpoint`, which under `jax_remat3` cannot be called in a derivative rule.
     """
@@ -86,5 +94,5 @@ def checkpointed(fun: Callable[..., Sequence[Value]], args: Sequence[Value]) -> 
     inner = opened(closed)
     jaxpr = inner.replace(constvars=[], invars=[*inner.constvars, *inner.invars])
     return core.primitives.remat_p.bind(
-        *closed.consts, *args, jaxpr=jaxpr, prevent_cse=False, differentiated=False, policy=None
+        *closed.consts, *args, jaxpr=jaxpr, prevent_cse=waits, differentiated=False, policy=None
     )

@@ -5,9 +5,9 @@ from collections.abc import Container, Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scale._autocast.group_sums import is_large_and_plain
 from jmp_scale._jaxpr.lowering import row_major
 from jmp_scale._jaxpr.walk import Eqn, Value, Var, aval_of, is_var
+from jmp_scale._memory.group_sums import is_large_and_plain
 
 
 def _spread(x: Value, shape: tuple[int, ...]) -> Value:

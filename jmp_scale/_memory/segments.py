@@ -8,15 +8,13 @@ backward pass computes the others again. The forward equations are the same what
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from jmp_scale._autocast import broadcasts, masks, residuals
-from jmp_scale._autocast.settings import Settings
-from jmp_scale._autocast.siblings import Siblings
 from jmp_scale._jaxpr import derivatives, picks, primitives as p, walk
 from jmp_scale._jaxpr.derivatives import ByPosition
 from jmp_scale._jaxpr.inline import inline, is_plain_jit
@@ -24,6 +22,11 @@ from jmp_scale._jaxpr.patterns import Producers
 from jmp_scale._jaxpr.replay import Env, bind, checkpointed
 from jmp_scale._jaxpr.slices import free_variables, needed_for, split_dependent
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, Var, is_var, opened
+from jmp_scale._memory import broadcasts, masks, residuals
+from jmp_scale._memory.residuals import Keeping
+from jmp_scale._memory.siblings import Siblings
+
+Apply = Callable[[Eqn, list[Value]], list[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +34,28 @@ class Segment:
     eqns: list[Eqn]
     inputs: list[Var]
     outputs: list[Var]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a segment is differentiated.
+
+    Attributes:
+      keeping: What the user asked for.
+      resident: The positions of the inputs that stay in memory whatever is saved.
+      prevents_cse: Whether something around the segment keeps XLA from merging recomputed work
+        with the forward pass's, so that no barrier is needed.
+      narrow_inputs: The positions of the inputs that are rounded to bfloat16.
+      narrow_outputs: Those of such results.
+      host: Whether a recomputed layer's inputs wait in the host's memory.
+    """
+
+    keeping: Keeping
+    resident: tuple[int, ...]
+    prevents_cse: bool
+    narrow_inputs: tuple[int, ...]
+    narrow_outputs: tuple[int, ...]
+    host: bool
 
 
 def _is_straight(eqn: Eqn) -> bool:
@@ -47,12 +72,15 @@ def _body_is_straight(jaxpr: Jaxpr) -> bool:
     return all(map(_is_straight, jaxpr.eqns))
 
 
-def split(jaxpr: Jaxpr) -> Iterator[Segment | Eqn]:
-    """The segments of an open jaxpr, and the equations between them."""
+def split(jaxpr: Jaxpr, starts: Container[int]) -> Iterator[Segment | Eqn]:
+    """The segments of an open jaxpr, and the equations between. One begins at each of `starts`."""
     last_read = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars if is_var(v)}
     last_read.update(dict.fromkeys(filter(is_var, jaxpr.outvars), len(jaxpr.eqns)))
     end = 0
-    for is_straight, group in itertools.groupby(jaxpr.eqns, _is_straight):
+    layers = itertools.accumulate(i in starts for i in range(len(jaxpr.eqns)))
+    for (is_straight, _), group in itertools.groupby(
+        jaxpr.eqns, lambda x: (_is_straight(x), next(layers))
+    ):
         eqns = list(group)
         end += len(eqns)
         # A lone call, such as a jitted model, stays whole and gets segments of its own.
@@ -63,46 +91,32 @@ def split(jaxpr: Jaxpr) -> Iterator[Segment | Eqn]:
             yield Segment(eqns, free_variables(eqns), outputs)
 
 
-def run(
-    segment: Segment,
-    env: Env,
-    apply: Callable[[Eqn, list[Value]], list[Value]],
-    weights: frozenset[Var],
-    settings: Settings,
-    prevents_cse: bool,
-) -> None:
-    """Computes a segment's outputs in `env`.
+def cast(values: Sequence[Value], places: Container[int], dtype: DTypeLike) -> list[Value]:
+    return [x.astype(dtype) if i in places else x for i, x in enumerate(values)]
 
-    Args:
-      segment: The equations.
-      env: It holds their inputs.
-      apply: Runs one equation.
-      weights: The variables that stay in memory whatever is saved.
-      settings: The arguments of `autocast`.
-      prevents_cse: Whether something around the segment keeps XLA from merging recomputed work
-        with the forward pass's, so that no barrier is needed.
-    """
+
+def run(segment: Segment, args: Sequence[Value], apply: Apply, options: Options) -> list[Value]:
+    """A segment's outputs, given a function that runs one equation."""
 
     def primal(*args: Value) -> list[Value]:
-        inner = Env(zip(segment.inputs, args, strict=True))
-        inner.run(segment.eqns, apply)
-        return inner.read(segment.outputs)
+        env = Env(zip(segment.inputs, cast(args, options.narrow_inputs, jnp.float32), strict=True))
+        env.run(segment.eqns, apply)
+        return cast(env.read(segment.outputs), options.narrow_outputs, jnp.bfloat16)
 
     def rule(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         live = derivatives.nonzero(tangents)
-        dtypes = (walk.aval_of(v).dtype for v in segment.outputs)
-        inexact = [i for i, dtype in enumerate(dtypes) if jnp.issubdtype(dtype, jnp.inexact)]
+        inexact = [i for i, v in enumerate(segment.outputs) if walk.is_float(v)]
         jaxpr = _linearized(primal, args, live, inexact)
-        resident = {opened(jaxpr).invars[i] for i, v in enumerate(segment.inputs) if v in weights}
-        results, found = _run_linearized(
-            jaxpr, args, live, inexact, resident, settings, prevents_cse
-        )
+        results, found = _run_linearized(jaxpr, args, live, inexact, options)
         return results, derivatives.with_zeros(results, found)
 
     call = jax.custom_jvp(primal)
     call.defjvp(rule, symbolic_zeros=True)
     with segment.eqns[0].ctx.manager:
-        env.write(segment.outputs, call(*env.read(segment.inputs)))
+        args = cast(args, options.narrow_inputs, jnp.bfloat16)
+        for i in () if options.prevents_cse else options.narrow_inputs:
+            args[i] = lax.optimization_barrier(args[i])  # Or XLA may skip the rounding in one pass.
+        return cast(call(*args), options.narrow_outputs, jnp.float32)
 
 
 def _linearized(
@@ -142,9 +156,7 @@ def _run_linearized(
     args: Sequence[Value],
     tangents: ByPosition,
     inexact: Sequence[int],
-    resident: set[Var],
-    settings: Settings,
-    prevents_cse: bool,
+    options: Options,
 ) -> tuple[list[Value], ByPosition]:
     """Runs a `_linearized` jaxpr. Returns the results, and their tangents that are not zero."""
     inner, env = opened(jaxpr), Env.of(jaxpr, [*args, *tangents.values()])
@@ -157,23 +169,35 @@ def _run_linearized(
     tangents_out = {i: v for i, v in pairs if is_var(v) and v in linear_vars}
 
     needed = [v for v in free_variables(linear) if v not in linear_vars]
-    saved = residuals.choose(forward, needed, resident, settings, prevents_cse)
+    resident = {inner.invars[i] for i in options.resident}
+    saved = residuals.choose(forward, needed, resident, options.keeping, options.prevents_cse)
     recomputed = needed_for(forward, needed, known=saved)
     env.run(needed_for(forward, [*results, *saved]))
     packed = {v: axis for v in saved if (axis := masks.packed_axis(v)) is not None}
     stored = [masks.pack(env[v], packed[v]) if v in packed else env[v] for v in saved]
+    is_layer = any(map(residuals.is_recomputed, recomputed))
+    # Such work must not start before the backward pass gets to it.
+    waits = is_layer and not options.prevents_cse
+    away = {inner.invars[i] for i in tangents} - resident if is_layer and options.host else set()
+    away = {v for v in away if v in saved and walk.aval_of(v).ndim > 1}
+    stored = [
+        jax.device_put(x, jax.memory.Space.Host) if v in away else x
+        for v, x in zip(saved, stored, strict=True)
+    ]
 
     def backward(*values: Value) -> list[Value]:
         env = Env(zip([*saved, *tangents_in], values, strict=True))
+        env.update((v, jax.device_put(env[v], jax.memory.Space.Device)) for v in saved if v in away)
         # Without a barrier XLA would see the same work twice, and keep the first results. The
         # barrier of `jax.checkpoint` holds the cotangents too, which are then written in float32.
-        for var in () if prevents_cse else dict.fromkeys([*free_variables(recomputed), *packed]):
+        held = dict.fromkeys([*free_variables(recomputed), *packed])
+        for var in () if options.prevents_cse or waits else held:
             env[var] = lax.optimization_barrier(env[var]) if walk.size(var) > 1 else env[var]
         env.update((v, masks.unpack(env[v], axis)) for v, axis in packed.items())
         env.run(recomputed)
         _run_linear(env, linear, linear_vars, {v: e for e in eqns for v in e.outvars})
         return env.read(tangents_out.values())
 
-    values = checkpointed(backward, [*stored, *tangents.values()])
+    values = checkpointed(backward, [*stored, *tangents.values()], waits)
     found = dict(zip(tangents_out.values(), values, strict=True))
     return env.read(results), {i: found[v] for i, v in tangents_out.items()}

@@ -8,17 +8,17 @@ graph, between the values that cannot be recomputed and those that the backward 
 import collections
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scale._autocast import masks
-from jmp_scale._autocast.settings import Settings
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.slices import free_variables, needed_for
 from jmp_scale._jaxpr.walk import Atom, Eqn, Var, is_var, nbytes, size
 from jmp_scale._matmul.primitive import by_operand, matmul_p
-from jmp_scale._precision.recipes import Role
+from jmp_scale._memory import masks
+from jmp_scale._precision.recipes import Recipe, Role
 
 # A value is not recomputed if that reads more bytes than this for each of its elements. Otherwise
 # every layer would add up the whole residual stream again.
@@ -29,6 +29,21 @@ _WRITE_PENALTY = 1.25
 _LARGE_WEIGHT = 2**20
 _NARROW_LAYER, _LARGE_INPUT = 1024, 2**22
 _UNLIMITED = 2**30  # SciPy's capacities are int32.
+
+RECOMPUTED = "recomputed"  # The named scope of a kernel that a budget runs again.
+_POOLS = p.names("reduce_window_sum reduce_window_max reduce_window_min cumsum")
+
+
+class Keeping(NamedTuple):
+    """The arguments of `autocast` that decide what is saved."""
+
+    recipe: Recipe | None
+    recompute: str
+    keep: tuple[str, ...]
+
+
+def is_recomputed(eqn: Eqn) -> bool:
+    return RECOMPUTED in walk.scopes(eqn)
 
 
 def _is_fusible(eqn: Eqn) -> bool:
@@ -52,12 +67,17 @@ def _input_of(eqn: Eqn) -> Atom:
     return by_operand(eqn.invars, eqn.params["scaled"])[side][0]
 
 
-def _expanding(eqns: Sequence[Eqn]) -> set[Eqn]:
+def _expanding(eqns: Sequence[Eqn], weights: set[Var]) -> set[Eqn]:
     """The matmuls whose results, added to those of others on the same input, exceed its size."""
-    readers = collections.defaultdict(list)
+    readers, weights = collections.defaultdict(list), set(weights)
     for eqn in eqns:
+        if walk.kind(eqn) in p.MOVES and is_var(eqn.invars[0]) and eqn.invars[0] in weights:
+            weights.update(eqn.outvars)
         if eqn.primitive is matmul_p and is_var(operand := _input_of(eqn)):
             readers[operand].append(eqn)
+        elif walk.kind(eqn) in p.MATMULS and walk.aval_of(eqn.invars[0]).dtype.itemsize < 4:
+            for operand in [v for v in eqn.invars[:2] if is_var(v) and v not in weights][:1]:
+                readers[operand].append(eqn)
     grows = lambda var: sum(size(eqn.outvars[0]) for eqn in readers[var]) > size(var)
     return {eqn for var in filter(grows, readers) for eqn in readers[var]}
 
@@ -75,8 +95,8 @@ def _is_narrow_layer(eqn: Eqn) -> bool:
     return min(depth, size(weight) / depth) <= _NARROW_LAYER and size(weight) < size(x)
 
 
-def _is_kept_by_name(eqn: Eqn, settings: Settings) -> bool:
-    return walk.kind(eqn) == p.CHECKPOINT_NAME and walk.params(eqn)["name"] in settings.keep
+def _is_kept_by_name(eqn: Eqn, keeping: Keeping) -> bool:
+    return walk.kind(eqn) == p.CHECKPOINT_NAME and walk.params(eqn)["name"] in keeping.keep
 
 
 def _compares_floats(eqn: Eqn) -> bool:
@@ -110,17 +130,22 @@ def _saved_bytes(var: Var) -> float:
     return max(nbytes(var), 1) / (1 if masks.packed_axis(var) is None else 8)
 
 
-def _recomputable(eqns: Sequence[Eqn], settings: Settings) -> list[Eqn]:
-    matmuls = _expanding(eqns) if settings.recompute == "matmuls" else set()
+def _recomputable(eqns: Sequence[Eqn], weights: set[Var], keeping: Keeping) -> list[Eqn]:
+    matmuls = _expanding(eqns, weights) if keeping.recompute == "matmuls" else set()
     reads: dict[Var, dict[Var, float]] = {}  # The bytes of each stored value that a fusion reads.
     producers = {v: eqn for eqn in eqns for v in eqn.outvars}
-    is_scaled = settings.recipe is not None and settings.recipe.scaled
-    found = []
+    is_scaled = keeping.recipe is not None and keeping.recipe.scaled
+    found, is_layer = [], any(map(is_recomputed, eqns))
     for eqn in eqns:
         inputs = list(filter(is_var, eqn.invars))
+        # A scaled matmul also finds maxima, which are saved so that it rounds the same again.
+        is_chosen = is_recomputed(eqn) and walk.kind(eqn) not in p.REDUCTIONS | p.COMPARISONS
+        if is_chosen or (is_layer and walk.kind(eqn) in _POOLS):
+            found.append(eqn)
+            continue
         if eqn in matmuls or (_is_mean_square(eqn, producers) and not is_scaled):
             found.append(eqn)
-        if not _is_fusible(eqn) or _is_kept_by_name(eqn, settings) or _compares_floats(eqn):
+        if not _is_fusible(eqn) or _is_kept_by_name(eqn, keeping) or _compares_floats(eqn):
             continue
         elements = max(map(size, eqn.outvars), default=0)
         read: dict[Var, float] = {}
@@ -128,28 +153,28 @@ def _recomputable(eqns: Sequence[Eqn], settings: Settings) -> list[Eqn]:
             share = min(1, elements / max(size(var), 1))  # Slices and gathers read only a part.
             for stored, count in reads.get(var, {var: _saved_bytes(var)}).items():
                 read[stored] = max(read.get(stored, 0), count * share)
-        if sum(read.values()) <= _MOST_BYTES_READ * elements or len(inputs) < 2:
+        if sum(read.values()) <= _MOST_BYTES_READ * elements or len(inputs) < 2 or is_layer:
             reads.update(dict.fromkeys(eqn.outvars, read))
             found.append(eqn)
     return found
 
 
-def _saves_weights(settings: Settings, is_in_loop: bool) -> bool:
+def _saves_weights(keeping: Keeping, is_in_loop: bool) -> bool:
     """Whether the weights' narrow copies are saved, and not cast again from float32.
 
     A one-byte copy that serves both passes costs less than reading the float32 weight again. In a
     loop it costs more, as it is copied into a stack and out of it.
     """
-    quantizer = settings.recipe.forward.operands[Role.WEIGHT] if settings.recipe else None
+    quantizer = keeping.recipe.forward.operands[Role.WEIGHT] if keeping.recipe else None
     is_shared = quantizer is not None and quantizer.bytes == 1 and quantizer.group == "tensor"
-    return is_shared and not is_in_loop and settings.recompute != "matmuls"
+    return is_shared and not is_in_loop and keeping.recompute != "matmuls"
 
 
 def choose(
     eqns: Sequence[Eqn],
     needed: Sequence[Var],
     weights: set[Var],
-    settings: Settings,
+    keeping: Keeping,
     is_in_loop: bool,
 ) -> list[Var]:
     """The values to save, from which the backward pass can get all that are `needed`.
@@ -158,17 +183,18 @@ def choose(
       eqns: The forward pass, with jitted calls inlined.
       needed: What the derivative reads of it.
       weights: Inputs that stay in memory in any case.
-      settings: They give the `recompute` level and the names to `keep`.
+      keeping: What the user asked for.
       is_in_loop: Whether the equations are the body of a loop or a checkpoint.
     """
-    recomputed = needed_for(_recomputable(eqns, settings), needed)
+    recomputed = needed_for(_recomputable(eqns, weights, keeping), needed)
     sources = free_variables(recomputed, needed)
     is_kernel = lambda eqn: not _is_fusible(eqn) and walk.kind(eqn) not in p.REDUCTIONS
     written = {*sources, *(v for e in filter(is_kernel, eqns) for v in e.invars if is_var(v))}
-    recast = () if _saves_weights(settings, is_in_loop) else weights
-    free = {v for v in recast if nbytes(v) >= _LARGE_WEIGHT}
-    free.update(eqn.outvars[0] for eqn in eqns if _is_kept_by_name(eqn, settings))
-    if settings.recompute == "elementwise" and not is_in_loop:
+    is_layer = any(map(is_recomputed, eqns))
+    recast = () if _saves_weights(keeping, is_in_loop or is_layer) else weights
+    free = {v for v in recast if nbytes(v) >= _LARGE_WEIGHT or is_layer}
+    free.update(eqn.outvars[0] for eqn in eqns if _is_kept_by_name(eqn, keeping))
+    if keeping.recompute == "elementwise" and not is_in_loop and not is_layer:
         free.update(filter(is_var, map(_input_of, filter(_is_narrow_layer, eqns))))
     costs = {
         v: 0 if v in free else _saved_bytes(v) * (1 if v in written else _WRITE_PENALTY)
