@@ -13,6 +13,7 @@ NAMES = (
     "update",
     "step",
     "versus_expert",
+    "budget",
     "compiled",
     "formats",
     "attention",

@@ -39,7 +39,7 @@ def growth():
 def fitting(contender):
     """The longest of `CONTEXTS` that fits, and the next. Guessing keeps the compiles few."""
     reports = {n: layer(contender, n) for n in LENGTHS}
-    room = reports[LENGTHS[0]].memory_bytes
+    room = reports[LENGTHS[0]].usable_bytes
     while True:
         low = max(n for n, report in reports.items() if report.fits)
         high = min((n for n, report in reports.items() if not report.fits), default=None)

@@ -98,10 +98,10 @@ CARDS = ("a100", "h100", "b200")
 
 
 @functools.cache
-def timed_gradient(model, contender, target, **options):
+def timed_gradient(model, contender, target, card=None, **options):
     """The estimate for a model's loss and gradient, and the CPU seconds that it took to make."""
     step = jax.value_and_grad(CONTENDERS[contender](model, **options))
-    return cold(jms.estimate, step, *models.shapes_of(model), target=target)
+    return cold(jms.estimate, step, *models.shapes_of(model), target=target, memory=card)
 
 
 def gradient(model, contender, target, **options):

@@ -1,7 +1,7 @@
 """The models as an expert would rewrite them for an NVIDIA GPU, on the same weights.
 
 All are in bfloat16 and call cuDNN's attention. The language models also checkpoint each layer,
-keeping its matmuls' results, and compute the loss in chunks.
+keeping what `KEPT` names, and compute the loss in chunks.
 """
 
 import functools
@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from benchmarks import llama, models
 
 NARROW, CHUNKS = jnp.bfloat16, 8
+# The primitives whose results a layer's checkpoint keeps, from the quickest to the smallest.
+KEPT = {"matmuls": ("dot_general", "dot_product"), "attention": ("dot_product",), "input": ()}
 
 
 def _flash(q, k, v, mask=None):
@@ -23,8 +25,8 @@ def _flash(q, k, v, mask=None):
     )
 
 
-def _checkpointed(layer, prevent_cse=False):
-    is_kept = lambda primitive, *_, **__: primitive.name.startswith(("dot_general", "dot_product"))
+def _checkpointed(layer, keep, prevent_cse=False):
+    is_kept = lambda primitive, *_, **__: primitive.name.startswith(KEPT[keep])
     return jax.checkpoint(layer, policy=is_kept, prevent_cse=prevent_cse)
 
 
@@ -54,18 +56,18 @@ def _chunked_loss(x, head, labels):
     return jax.lax.map(chunk, tuple(chunks)).mean()
 
 
-def _normed_stream(model, p, x):
+def _normed_stream(model, keep, p, x):
     if isinstance(model, llama.Llama1B):
-        layer = _checkpointed(functools.partial(llama.layer, model.head_width, "cudnn"))
+        layer = _checkpointed(functools.partial(llama.layer, model.head_width, "cudnn"), keep)
         return llama.rms_norm(jax.lax.scan(layer, x, p["layers"])[0], p["gain"])
     if isinstance(model, models.Scanned):
-        return _norm(jax.lax.scan(_checkpointed(_layer), x, p["blocks"])[0], p["RMSNorm_0"])
+        return _norm(jax.lax.scan(_checkpointed(_layer, keep), x, p["blocks"])[0], p["RMSNorm_0"])
     for i in range(model.layers):
-        x, _ = _checkpointed(_layer, prevent_cse=True)(x, p[f"block{i}"])
+        x, _ = _checkpointed(_layer, keep, prevent_cse=True)(x, p[f"block{i}"])
     return _norm(x, p["RMSNorm_0"])
 
 
-def loss_of(model):
+def loss_of(model, keep="matmuls"):
     """Stands for `models.loss_of` on any model with attention, but `MixtureOfExperts`."""
     if isinstance(model, models.VisionTransformer | models.Encoder):
         return models.loss_of(model.clone(attention=_flash), NARROW)
@@ -74,7 +76,7 @@ def loss_of(model):
         p = variables["params"]
         if isinstance(model, models.CausalLayer):
             return jnp.mean(_layer(batch.astype(NARROW), p["block0"])[0].astype(jnp.float32) ** 2)
-        x = _normed_stream(model, p, p["Embed_0"]["embedding"][batch[:, :-1]].astype(NARROW))
+        x = _normed_stream(model, keep, p, p["Embed_0"]["embedding"][batch[:, :-1]].astype(NARROW))
         return _chunked_loss(x, p["head"]["kernel"].astype(NARROW), batch[:, 1:])
 
     return loss

@@ -48,6 +48,7 @@ class Llama1B(Model):
     vocabulary: int = 128256
     batch_size: int = 8
     context: int = 2048
+    is_scanned: bool = True
 
     @nn.nowrap
     def batch(self):
@@ -69,7 +70,11 @@ class Llama1B(Model):
         x = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(tokens[:, :-1])
         step = functools.partial(layer, self.head_width, None)
         step = jax.checkpoint(step) if self.remat else step
-        x, _ = jax.lax.scan(step, x, self.param("layers", self._layers))
+        if self.is_scanned:
+            x, _ = jax.lax.scan(step, x, self.param("layers", self._layers))
+        first = lambda key: jax.tree.map(lambda w: w[0], self._layers(key))
+        for i in () if self.is_scanned else range(self.layers):
+            x, _ = step(x, self.param(f"layer{i}", first))
         x = rms_norm(x, self.param("gain", nn.initializers.ones, (self.width,)))
         logits = nn.Dense(self.vocabulary, use_bias=False, dtype=self.dtype, name="head")(x)
         return cross_entropy(logits, tokens[:, 1:])

@@ -87,7 +87,7 @@ def deepest(build):
 
     # Memory is nearly linear in the depth, so a line through two depths lands beside the answer.
     low, high = compiled(4)[0], compiled(8)[0]
-    layers = 8 + 4 * (high.memory_bytes - high.peak_bytes) // (high.peak_bytes - low.peak_bytes)
+    layers = 8 + 4 * (high.usable_bytes - high.peak_bytes) // (high.peak_bytes - low.peak_bytes)
     while not compiled(layers)[0].fits:
         layers -= 1
     while compiled(layers + 1)[0].fits:

@@ -1,16 +1,14 @@
 """Our default beside an expert's rewrite, compiled for an H100. Nothing is run."""
 
-import dataclasses
 from typing import NamedTuple
-from unittest import mock
 
 from benchmarks import compiled, llama, models
 from benchmarks.compiled import EXPERT, GIB, pair, verdict
 from benchmarks.harness import show
 from jmp_scale._targets.compilers import missing_compiler
-from jmp_scale._targets.devices import TARGETS, named
+from jmp_scale._targets.devices import named
 
-TARGET = "h100"
+TARGET, ROOMY = "h100", "1 TiB"
 
 
 class Row(NamedTuple):
@@ -23,9 +21,8 @@ class Row(NamedTuple):
 
     def reports(self):
         """The card gets more memory, since XLA would recompute to fit the 8B's float32 weights."""
-        roomy = dataclasses.replace(named(TARGET), memory_bytes=1024 * GIB)
-        with mock.patch.dict(TARGETS, {TARGET: roomy}):
-            return [compiled.gradient(self.model(), name, TARGET) for name in (self.policy, EXPERT)]
+        names = self.policy, EXPERT
+        return [compiled.gradient(self.model(), name, TARGET, card=ROOMY) for name in names]
 
     def ratios(self):
         ours, theirs = self.reports()

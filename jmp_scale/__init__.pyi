@@ -14,6 +14,7 @@ from ._diagnose.ranges import round_trip as round_trip
 from ._precision.casts import cast_to_full as cast_to_full, cast_to_half as cast_to_half
 from ._precision.formats import half_dtype as half_dtype, number_format as number_format
 from ._precision.policy import Policy as Policy, get_policy as get_policy
+from ._scaling.accumulate import accumulate_scaled_grad as accumulate_scaled_grad
 from ._scaling.checkpoint import load_state_dict as load_state_dict, state_dict as state_dict
 from ._scaling.convert import wrap_state as wrap_state
 from ._scaling.edit import (
@@ -24,7 +25,6 @@ from ._scaling.edit import (
 )
 from ._scaling.finite import all_finite as all_finite, select_tree as select_tree
 from ._scaling.gradients import (
-    accumulate_scaled_grad as accumulate_scaled_grad,
     scale_loss as scale_loss,
     unscale as unscale,
     value_and_scaled_grad as value_and_scaled_grad,
@@ -47,6 +47,7 @@ from ._scaling.transform import (
 )
 from ._targets.api import estimate as estimate
 from ._training.config import Config as Config
+from ._training.fit import fit as fit
 from ._training.step import make_train_step as make_train_step
 
 __version__: str

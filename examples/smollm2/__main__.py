@@ -1,4 +1,4 @@
-"""Loads the model, estimates the step, trains, and generates before and after."""
+"""Loads the model, fits the step into memory, trains, and generates before and after."""
 
 import zlib
 
@@ -49,10 +49,9 @@ def main(argv: list[str] | None = None) -> tuple[SmolLM2, jms.flax.Optimizer]:
         overrides = train.calibrate(model, optimizer, first_batch, args.calibrate, args.tolerance)
     step = train.make_step(args.calibrate or "mixed", overrides)
 
-    cost = jms.estimate(
-        step, model, optimizer, first_batch, target=args.target, donate_argnums=(0, 1)
-    )
-    print(cost, end="\n\n")
+    limits = {"target": args.target, "memory": args.memory}
+    step = jms.fit(step, model, optimizer, first_batch, donate_argnums=(0, 1), **limits)
+    print(step, step.estimate, sep="\n\n", end="\n\n")
 
     def show_sample() -> None:
         text = tokenizer.decode(generate(model, tokenizer.encode(prompt).ids, NEW_TOKENS))

@@ -28,7 +28,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--length", type=int, help="tokens in a row of --text (default: 128)")
     add("--learning-rate", type=float, help="AdamW's rate (default: 1e-4, or 1e-3 with --lora)")
     add("--checkpoint", type=Path, metavar="DIR", help="a folder to save to and resume from")
-    add("--target", help="the accelerator to estimate for, such as h100 (default: this device)")
+    add("--target", help="the accelerator to fit the step to, such as h100 (default: this device)")
+    add("--memory", help='the most that the step may take, such as "4 GiB" (default: all there is)')
     add("--calibrate", choices=EIGHT_BIT, help="train with this 8-bit policy where it is accurate")
     add(
         "--tolerance", type=float, help="the gradient error that --calibrate allows (default: 0.05)"
@@ -54,6 +55,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     if args.target is not None:
         with blame("--target"):  # A wrong name or a missing compiler shows now, not minutes later.
             jms.estimate(jnp.negative, jnp.ones(1), target=args.target)
+    if args.memory is not None:
+        with blame("--memory"):
+            jms.Config(memory=args.memory)
     return args
 
 

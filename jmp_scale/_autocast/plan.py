@@ -71,7 +71,7 @@ class Body:
       jaxpr: The jaxpr.
       steps: What to do with each equation that holds a matmul.
       weights: The inputs that are parameters of matmuls that are rewritten.
-      resident: Those of any narrow matmul, or under a budget of any. They stay in memory whatever is saved.
+      resident: Those that stay in memory whatever is saved, and so cost nothing to keep.
       fused: The open jaxpr that is run. It has one equation in place of each fused region.
       fusions: What to run for each of those equations, and for the additions of biases.
       saving: What a budget changes.

@@ -187,6 +187,8 @@ def describe_budget(fitted: Fitted) -> MemoryPlan:
     changes = () if fitted.choices == Choices() else _changes(fitted.body)
     if fitted.choices.group > 1:
         changes += (f"keeps one input for each {fitted.choices.group} layers",)
+    if fitted.choices.batch_tiles > 1:
+        changes += (f"runs the batch in {fitted.choices.batch_tiles} tiles, of the shapes above",)
     ratio = fitted.cost.seconds / fitted.seconds if fitted.seconds else 1.0
     return MemoryPlan(fitted.budget, fitted.cost.peak, ratio, fitted.devices, changes)
 

@@ -9,9 +9,9 @@ from jmp_scale._calibrate.call import Call, trace_call
 from jmp_scale._calibrate.matmuls import POLICY, Gemm, Matmul, Mix, changed_matmuls, overrides_for
 from jmp_scale._calibrate.measure import HUGE, SquaredErrors, measure
 from jmp_scale._calibrate.probe import Probe
-from jmp_scale._calibrate.progress import Stages, stages_shown
 from jmp_scale._calibrate.report import Calibration, Contribution
 from jmp_scale._calibrate.search import Search
+from jmp_scale._common.progress import Stages, stages_shown
 from jmp_scale._common.trees import PyTree
 from jmp_scale._diagnose.reference import TOLERANCE, check_tolerance
 from jmp_scale._diagnose.trained import Argnums
@@ -87,7 +87,7 @@ def calibrate(
         raise TypeError(f"fun must be a function, got {fun!r}. Call calibrate(loss, *args, ...).")
     check_tolerance(tolerance)
     call = trace_call(fun, args, as_policy(policy), argnums, has_aux)
-    with stages_shown(progress) as stages:
+    with stages_shown("calibrate", progress) as stages:
         report = _calibrated(call, float(tolerance), stages)
     if not report.met:
         warnings.warn(report.verdict(), stacklevel=2)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jmp_scale._calibrate.matmuls import FULL, Gemm, Matmul
 from jmp_scale._calibrate.probe import Probe
-from jmp_scale._calibrate.progress import Stages
+from jmp_scale._common.progress import Stages
 
 SquaredErrors = dict[tuple[Gemm, int], float]  # By GEMM and level.
 

@@ -13,7 +13,7 @@ from jax.extend import core
 from jmp_scale._jaxpr.picks import Pick
 from jmp_scale._jaxpr.slices import reachable
 from jmp_scale._jaxpr.walk import Aval, Value, aval_of
-from jmp_scale._kernels.tiles import Tile, Tiling
+from jmp_scale._kernels.tiles import Shape, Tile, Tiling
 from jmp_scale._matmul import scaled
 from jmp_scale._matmul.ops.bilinear import Forward
 from jmp_scale._matmul.spec import Spec
@@ -107,6 +107,19 @@ class Program:
         return values
 
 
+def resized(
+    name: str, params: Mapping[str, Value], shape: Shape, cut: Sequence[int], args: Sequence[Value]
+) -> dict[str, Value]:
+    """The parameters that change for a result of this `shape`, which is `cut` along some axes."""
+    changes = {key: shape for key in ("shape", "new_sizes") if key in params}
+    if name == "slice":
+        for key, bounds in (("start_indices", [0] * len(shape)), ("limit_indices", shape)):
+            changes[key] = tuple(bounds[i] if i in cut else n for i, n in enumerate(params[key]))
+    if name == "gather":
+        changes["slice_sizes"] = tuple(map(min, params["slice_sizes"], args[0].shape))
+    return changes
+
+
 def run_node(node: Node, tile: Tile, args: list[Value]) -> Value:
     op, params, shape = node.op, dict(node.params), node.shape(tile)
     if isinstance(op, Scalar):
@@ -116,14 +129,8 @@ def run_node(node: Node, tile: Tile, args: list[Value]) -> Value:
     if isinstance(op, Pick):
         return op(args[0], args[1]).reshape(shape)
     assert isinstance(op, core.Primitive)
-    params.update((key, shape) for key in ("shape", "new_sizes") if key in params)
-    if op.name == "slice":
-        cut = {axis.index for axis in node.tiling if axis}
-        for key, bounds in (("start_indices", [0] * len(shape)), ("limit_indices", shape)):
-            params[key] = tuple(bounds[i] if i in cut else n for i, n in enumerate(params[key]))
-    if op.name == "gather":
-        params["slice_sizes"] = tuple(map(min, params["slice_sizes"], args[0].shape))
-    result = op.bind(*args, **params)
+    cut = [axis.index for axis in node.tiling if axis]
+    result = op.bind(*args, **params | resized(op.name, params, shape, cut, args))
     for axis, span in zip(node.tiling, tile, strict=True):
         if op.name == "iota" and axis and axis.index == params["dimension"]:
             start = span.start + (axis.window.start if axis.window else 0)

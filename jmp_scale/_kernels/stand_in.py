@@ -109,7 +109,7 @@ def _check_card(capability: float, q: jax.Array) -> None:
         raise NotImplementedError(
             f"cuDNN's attention needs compute capability 8.0 or more, but got {capability}."
         )
-    widest, width = 256 if capability >= _HOPPER else 128, q.shape[-1]
+    widest, width = 256 if _HOPPER <= capability < 12 else 128, q.shape[-1]
     if width > widest or width % 8:
         raise NotImplementedError(
             f"The head dim must be <= {widest} and a multiple of 8, but got {width}."

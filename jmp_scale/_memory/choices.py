@@ -17,6 +17,7 @@ class Choices(NamedTuple):
       tiles: How many tiles of tokens each MLP runs in.
       host: Whether the layers' inputs wait in the host's memory.
       nested: Whether a scan over layers is run as two loops, which keeps fewer inputs.
+      batch_tiles: How many tiles of examples the whole function runs in.
     """
 
     recomputed: int = 0
@@ -26,6 +27,7 @@ class Choices(NamedTuple):
     tiles: int = 1
     host: bool = False
     nested: bool = False
+    batch_tiles: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,6 @@ alive instead. Kernels run in the program's order. A loop's body is followed onc
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
@@ -26,6 +25,7 @@ from jmp_scale._matmul.primitive import by_operand, matmul_p, replaced_equation
 _FLOPS, _BYTES, _HOST_BYTES = 989e12, 3.35e12, 50e9
 _GAPS = 1.05  # The compiler cannot pack buffers without leaving gaps.
 _FUSED = p.FUSIBLE | p.names("random_bits random_wrap random_unwrap broadcast zeros_like")
+_SLOW = p.names("tanh erf erfc")
 _VIEWS = p.names("reshape squeeze transpose copy name stop_gradient convert_element_type pvary")
 _VIEWS |= p.names("sharding_constraint reshard layout_constraint")
 
@@ -61,7 +61,6 @@ class Footprint:
 
     in_use: np.ndarray
     seconds: float
-    host_bytes: float
 
     @property
     def peak(self) -> int:
@@ -102,7 +101,7 @@ class _Timeline:
 
     def __init__(self, share: Callable[[Aval], float]) -> None:
         self.share, self.buffers = share, list[_Buffer]()
-        self.now, self.trips, self.seconds, self.host_bytes = 0, 1, 0.0, 0.0
+        self.now, self.trips, self.seconds = 0, 1, 0.0
 
     def typed(self, atom: Atom) -> _Value:
         if not walk.nbytes(atom) or _is_on_host(atom):
@@ -148,8 +147,9 @@ class _Timeline:
             env.update(zip(eqn.outvars, self.equation(eqn, [*map(read, eqn.invars)]), strict=True))
             for var in eqn.outvars:
                 value = env[var]
-                # XLA repeats fused work for each reader, unless that reads much more than it gives.
+                # XLA repeats fused work for each reader, unless it is slow or reads a lot.
                 is_costly = sum(value.reads.values()) > 1.75 * value.elements * value.width
+                is_costly |= walk.kind(eqn) in _SLOW
                 if is_costly and len(readers.get(var, ())) > 1:
                     self.stored(value)
                 if var in places:
@@ -192,7 +192,6 @@ class _Timeline:
         elif name == "device_put":
             moved = sum(map(walk.nbytes, filter(_is_on_host, (*eqn.invars, *eqn.outvars))))
             self.seconds += self.trips * moved / _HOST_BYTES
-            self.host_bytes += self.trips * sum(map(walk.nbytes, filter(_is_on_host, eqn.outvars)))
             args = list(map(self.stored, args))
         for value in results:
             self.allocate(value, min(width, value.width))
@@ -290,4 +289,4 @@ def measure(jaxpr: Jaxpr, share: Callable[[Aval], float], are_returned: bool) ->
     for buffer in (x for x in temporary if x not in lent):
         changes[buffer.start] += buffer.nbytes
         changes[buffer.end + 1] -= buffer.nbytes
-    return Footprint(_GAPS * changes.cumsum(), line.seconds, math.ceil(line.host_bytes))
+    return Footprint(_GAPS * changes.cumsum(), line.seconds)

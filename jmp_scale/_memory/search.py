@@ -1,7 +1,7 @@
 """Finding the quickest choices that stay within a budget, by asking a model what each costs."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jmp_scale._memory.choices import Choices
@@ -17,11 +17,13 @@ class Room(NamedTuple):
       kernels: How many matmuls and attentions could run again.
       layers: The length of its longest run of unrolled layers.
       may_narrow: Whether the policy allows a bfloat16 stream.
+      batch_tiles: The numbers of tiles that its examples can be cut into, from the least.
     """
 
     kernels: int
     layers: int
     may_narrow: bool
+    batch_tiles: Sequence[int]
 
 
 def _tighter(choices: Choices, room: Room) -> Iterator[Choices]:
@@ -33,12 +35,14 @@ def _tighter(choices: Choices, room: Room) -> Iterator[Choices]:
     for group in {choices.group + 1, 2 * choices.group}:
         if group < room.layers:
             yield choices._replace(group=group)
+    for count in [n for n in room.batch_tiles if n > choices.batch_tiles][:2]:
+        yield choices._replace(batch_tiles=count)
     yield choices._replace(host=True)
     yield choices._replace(nested=True)
 
 
 def _looser(choices: Choices) -> Iterator[Choices]:
-    for name in ("nested", "host", "tiles", "group", "loss_split"):
+    for name in ("nested", "host", "tiles", "group", "loss_split", "batch_tiles"):
         if getattr(choices, name) != Choices._field_defaults[name]:
             yield choices._replace(**{name: Choices._field_defaults[name]})
 
@@ -65,8 +69,16 @@ def search(cost: Callable[[Choices], Footprint], room: Room, budget: int) -> Cho
         removed = cost(old).excess(budget) - cost(new).excess(budget)
         return removed / max(cost(new).seconds - cost(old).seconds, 1e-3 * cost(old).seconds, 1e-12)
 
+    # Tiles of examples alone compute nothing twice.
+    plain = Choices()
+    for count in room.batch_tiles:
+        if fits(plain) or cost(Choices(batch_tiles=count)).peak > cost(plain).peak:
+            break
+        plain = Choices(batch_tiles=count)
     best = Choices(room.kernels, room.may_narrow)
-    tried = [Choices(), best]
+    if fits(plain) and not fits(best):
+        return plain
+    tried = [plain, best]
     while not fits(best):
         step = max(_tighter(best, room), key=functools.partial(gain, best))
         if cost(step).excess(budget) > 0.99 * cost(best).excess(budget):
@@ -84,4 +96,4 @@ def search(cost: Callable[[Choices], Footprint], room: Room, budget: int) -> Cho
         if not fits(other) or seconds(with_least_recomputed(other)) >= seconds(best):
             break
         best = with_least_recomputed(other)
-    return best
+    return min(filter(fits, (plain, best)), key=seconds)

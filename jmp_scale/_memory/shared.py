@@ -1,7 +1,7 @@
 """Tracing and differentiating layers that are alike only once."""
 
 import dataclasses
-import os
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -34,7 +34,8 @@ class Shared:
     ) -> list[Value]:
         """Gives `run(segment, args, apply)`. Segments are alike if they and their `plan`s are."""
         scoped = [eqn for eqn in segment.eqns if walk.scopes(eqn)] or segment.eqns
-        prefix = os.path.commonprefix([[*x.source_info.name_stack.stack] for x in scoped])  # type: ignore[type-var]
+        levels = zip(*(eqn.source_info.name_stack.stack for eqn in scoped), strict=False)
+        prefix = list(itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
         def without_prefix(eqn: Eqn) -> Eqn:
             names = eqn.source_info.name_stack[len(prefix) :]

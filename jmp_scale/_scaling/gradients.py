@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._common import nnx
-from jmp_scale._common.trees import PyTree, is_floating, is_inexact, widen
+from jmp_scale._common.trees import PyTree, is_floating, is_inexact
 from jmp_scale._jaxpr.staging import stage
 from jmp_scale._scaling import backward, rules, stale
 from jmp_scale._scaling.lookup import current_scale, is_baked
@@ -185,61 +185,3 @@ def _through_nnx(
     results, are_scaled = backward.run(staged.jaxpr, staged.inputs[:1], staged.inputs[1:], scale)
     grads, value = staged.finish([jnp.asarray(x) if is_inexact(x) else x for x in results])
     return value, _all_scaled(grads, are_scaled, scale)
-
-
-def accumulate_scaled_grad(
-    fun: Callable[..., Any], state: PyTree, *, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
-    """Like `value_and_scaled_grad`, averaged over micro-batches that are scanned in one step.
-
-    The micro-batches share one scale. If any of them overflows, the whole step is skipped.
-
-    Args:
-      fun: `fun(params, *micro_batch)` returns a scalar loss, or `(loss, aux)` if `has_aux`.
-      state: A loss scale, or any optimizer state with one inside.
-      has_aux: Whether `fun` also returns auxiliary data, which comes back stacked.
-
-    Returns:
-      A function of `(params, *batches)`, where each array in `batches` has a leading axis over
-      micro-batches. It returns the mean loss and the mean scaled gradients, summed in float32.
-
-    Examples:
-      >>> import jax.numpy as jnp
-      >>> import optax
-      >>> import jmp_scale as jms
-      >>> state = jms.with_loss_scale(optax.sgd(0.1)).init(1.0)
-      >>> loss_fn = lambda w, x: jnp.mean(w * x)
-      >>> batch = jnp.arange(8.0).reshape(4, 2)  # Four micro-batches of two examples.
-      >>> loss, grad = jms.accumulate_scaled_grad(loss_fn, state)(jnp.array(2.0), batch)
-      >>> float(loss), float(jms.unscale(grad, state))
-      (7.0, 3.5)
-    """
-    grad = value_and_scaled_grad(fun, state, has_aux=has_aux)
-
-    def accumulated(params: PyTree, *batches: PyTree) -> tuple[Any, Any]:
-        if nnx.holds_node(params):
-            raise TypeError(
-                "params is an NNX module, whose mutations a scan would lose. Pass its parameters "
-                "from nnx.split, or accumulate with with_loss_scale(optax.MultiSteps(...))."
-            )
-        lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(batches)}
-        if len(lengths) != 1 or lengths & {(), (0,)}:
-            raise ValueError(
-                "The arrays in batches must share a leading axis over micro-batches. Reshape each "
-                "to (micro_batches, -1, ...)."
-            )
-        ((count,),) = lengths
-
-        def add(total: PyTree, batch: PyTree) -> tuple[PyTree, Any]:
-            value, grads = grad(params, *batch)
-            return jax.tree.map_with_path(merge, total, multiply(grads, 1 / count)), value
-
-        def merge(path: jax.tree_util.KeyPath, total: jax.Array, new: jax.Array) -> jax.Array:
-            # Flax's float8 state holds maxima, which a mean would understate.
-            return jnp.maximum(total, new) if is_overwrite(path) else total + new
-
-        zeros = jax.tree.map(lambda p: jnp.zeros_like(widen(p)), params)
-        grads, values = jax.lax.scan(add, zeros, batches)
-        return ((widen(values[0]).mean(), values[1]) if has_aux else widen(values).mean()), grads
-
-    return accumulated

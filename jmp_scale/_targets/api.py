@@ -1,6 +1,7 @@
 """`estimate`: what a function would cost on an accelerator, from its compiler."""
 
 import contextlib
+import dataclasses
 import numbers
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +10,9 @@ from typing import Protocol
 import jax
 
 from jmp_scale._kernels.stand_in import standing_in
+from jmp_scale._memory.sizes import Size, as_bytes
 from jmp_scale._targets import compilers
-from jmp_scale._targets.devices import Gpu, Target, attached, named
+from jmp_scale._targets.devices import Gpu, Target, Tpu, attached, named
 from jmp_scale._targets.lowering import lower, mesh_of_arguments
 from jmp_scale._targets.report import Estimate
 from jmp_scale._targets.summary import summarize
@@ -36,6 +38,7 @@ def estimate(
     target: str | None = None,
     donate_argnums: int | Sequence[int] = (),
     devices: int | None = None,
+    memory: Size | None = None,
 ) -> Estimate:
     """Compiles `fun(*args)` for an accelerator, and reports what it would cost. Nothing is run.
 
@@ -49,14 +52,16 @@ def estimate(
       *args: Its arguments: pytrees of arrays or `jax.ShapeDtypeStruct`s, or NNX modules. Other
         values are static. A leaf with a `NamedSharding`, whose mesh may be an `AbstractMesh`, is
         sharded in the same way on the target. Any other leaf is replicated.
-      target: `"a100"`, `"h100"`, `"h200"` or `"b200"`, which need the extra `gpu-compiler`;
-        `"v5e"`, `"v5p"`, `"v6e"` or `"tpu7x"`, which need `tpu-compiler`; or None for the attached
-        device.
+      target: `"a100"`, `"a100-40gb"`, `"h100"`, `"h200"`, `"b200"`, `"l4"`, `"l40s"`, `"t4"`,
+        `"rtx4090"` or `"rtx5090"`, which need the extra `gpu-compiler`; `"v5e"`, `"v5p"`, `"v6e"`
+        or `"tpu7x"`, which need `tpu-compiler`; or None for the attached device.
       donate_argnums: The arguments whose memory the results may reuse, as for `jax.jit`. Give them
         here even if `fun` is already jitted with them.
       devices: How many devices share the work. The default is the size of the arguments' mesh, or
         of the current mesh, or else 1. If there is no mesh, `fun` is traced under one with the
         single axis `"data"`.
+      memory: The size of the card if it is not the usual one, in bytes or as a text such as
+        `"48 GiB"`.
 
     Returns:
       An `Estimate` of the memory, memory traffic and time on one device, which lists the kernels,
@@ -80,6 +85,21 @@ def estimate(
       >>> report.matmuls[0].operands
       ('float32', 'float32')
     """
+    return lowered_for(fun, args, target, donate_argnums, devices, memory)()
+
+
+def lowered_for(
+    fun: Callable[..., object],
+    args: Sequence[object],
+    target: str | None,
+    donate_argnums: int | Sequence[int],
+    devices: int | None = None,
+    memory: Size | None = None,
+    *,
+    usable: int | None = None,
+    may_recompute: bool = True,
+) -> Callable[[], Estimate]:
+    """The first half of `estimate`. The result compiles the program, and reports on it."""
     if not callable(fun):
         raise TypeError(f"fun must be a function, got {type(fun).__name__}.")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
@@ -90,25 +110,43 @@ def estimate(
     shape = mesh_of_arguments(args, devices)
     count = int(devices or 1) if shape is None else shape.size
     with compilers.offline():
-        description, chosen, options = _resolve_target(target, count)
-        with contextlib.nullcontext() if target is None else _without_device(description):
+        card = target_of(target)
+        if memory is not None:
+            card = dataclasses.replace(card, memory_bytes=as_bytes(memory))
+        chosen, options = _devices_of(card, count)
+        with contextlib.nullcontext() if target is None else _without_device(card):
             lowered = lower(fun, args, shape, chosen, donated)
+    if not may_recompute:
+        options = compilers.without_recomputing(options)
+    return lambda: _compiled(lowered, options, card, count, usable or card.usable_bytes)
+
+
+def _compiled(
+    lowered: jax.stages.Lowered,
+    options: compilers.Options,
+    card: Target,
+    count: int,
+    usable: int | None,
+) -> Estimate:
+    with compilers.offline():
         try:
             compiled = lowered.compile(options)
         except jax.errors.JaxRuntimeError as error:
             if (needed := bytes_refused(error)) is None:
                 raise
-            return Estimate(description.name, count, description.memory_bytes, needed, fits=False)
+            return Estimate(card.name, count, card.memory_bytes, needed, False, usable_bytes=usable)
         memory, analysis = compiled.memory_analysis(), compiled.cost_analysis()
     if memory is None:
         raise RuntimeError("This backend does not report its memory. Name a target instead.")
     return summarize(
         compiled.as_text() or "",
-        description,
+        card,
         devices=count,
         peak_bytes=planned_bytes(memory),
         temporary_bytes=memory.temp_size_in_bytes,
         analysis=analysis or {},
+        usable_bytes=usable,
+        host_bytes=memory.host_temp_size_in_bytes,
     )
 
 
@@ -156,19 +194,19 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
     return [i % count for i in given]
 
 
-def _resolve_target(
-    target: str | None, count: int
-) -> tuple[Target, list[jax.Device], compilers.Options]:
-    """The target's description, that many of its devices, and the options for its compiler."""
-    if target is None:
+def target_of(target: str | None) -> Target:
+    return attached(jax.local_devices()[0]) if target is None else named(target)
+
+
+def _devices_of(card: Target, count: int) -> tuple[list[jax.Device], compilers.Options]:
+    """That many devices of a kind, and the options for their compiler."""
+    if not isinstance(card, Gpu | Tpu):
         if count > len(present := jax.devices()):
             raise ValueError(
                 f"This needs {count} devices, but there are {len(present)}. Name a target, or "
                 "use fewer devices."
             )
-        return attached(jax.local_devices()[0]), present[:count], {}
-    description = named(target)
-    if message := compilers.missing_compiler(description):
+        return present[:count], {}
+    if message := compilers.missing_compiler(card):
         raise ImportError(message)
-    chosen = compilers.compile_only_devices(description, count)
-    return description, chosen, compilers.compiler_options(description)
+    return compilers.compile_only_devices(card, count), compilers.compiler_options(card)

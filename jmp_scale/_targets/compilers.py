@@ -123,6 +123,12 @@ def compiler_options(target: Gpu | Tpu) -> Options:
     return options
 
 
+def without_recomputing(options: Options) -> Options:
+    """Keeps XLA from computing values again by itself when a program nears the device's size."""
+    passes = [str(options.get("xla_disable_hlo_passes", "")), "rematerialization"]
+    return options | {"xla_disable_hlo_passes": ",".join(filter(None, passes))}
+
+
 def tpu_slice(target: Tpu, count: int) -> str:
     """Names the smallest slice with that many devices, from a host's four chips upwards."""
     sides = [2, 2, 1][: target.torus_axes]
@@ -143,11 +149,13 @@ def _register_cuda_plugin() -> None:
 def _gpu_config(gpu: Gpu) -> str:
     """XLA's `GpuTargetConfigProto`, as text. The limits are those of every recent CUDA device."""
     assert gpu.rates is not None
-    features = "feature_extension: ACCELERATED_FEATURES" if gpu.capability >= 9 else ""
+    major, minor = divmod(round(10 * gpu.capability), 10)
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    threads = {(7, 5): 1024, (8, 9): 1536, (12, 0): 1536}.get((major, minor), 2048)
     device = {
-        "cuda_compute_capability": f"{{major: {gpu.capability} {features}}}",
+        "cuda_compute_capability": f"{{major: {major} minor: {minor} {features}}}",
         "core_count": gpu.multiprocessors,
-        "fpus_per_core": 128 if gpu.capability >= 9 else 64,
+        "fpus_per_core": 128 if gpu.capability > 8 else 64,
         "clock_rate_ghz": gpu.gigahertz,
         "device_memory_size": gpu.memory_bytes,
         "memory_bandwidth": int(gpu.rates.memory),
@@ -157,10 +165,10 @@ def _gpu_config(gpu: Gpu) -> str:
         "shared_memory_per_block": 48 << 10,
         "threads_per_warp": 32,
     }
-    device |= {"threads_per_block_limit": 1024, "threads_per_core_limit": 2048}
+    device |= {"threads_per_block_limit": 1024, "threads_per_core_limit": threads}
     device |= {f"registers_per_{unit}_limit": 2**16 for unit in ("core", "block")}
-    for axis, blocks, threads in (("x", 2**31 - 1, 1024), ("y", 65535, 1024), ("z", 65535, 64)):
-        device |= {f"block_dim_limit_{axis}": blocks, f"thread_dim_limit_{axis}": threads}
+    for axis, blocks, most in (("x", 2**31 - 1, 1024), ("y", 65535, 1024), ("z", 65535, 64)):
+        device |= {f"block_dim_limit_{axis}": blocks, f"thread_dim_limit_{axis}": most}
     device |= {f"{part}_version": '"13.0.0"' for part in ("driver", "runtime")}
     device |= {"compile_time_toolkit_version": '"13.0.0"', "dnn_version": '"9.12.0"'}
     fields = " ".join(f"{name}: {value}" for name, value in device.items())

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jmp_scale._common.report import Report, byte_size, printable, table
+from jmp_scale._targets.devices import FRACTION, TARGETS, Gpu
 
 _SHOWN = 8
 
@@ -94,7 +95,7 @@ class Estimate(Report):
       devices: How many of them share the work.
       memory_bytes: The memory of each, or None if that is unknown.
       peak_bytes: The arguments, results and temporary memory. A donated argument counts once.
-      fits: Whether `peak_bytes` is within `memory_bytes`.
+      fits: Whether `peak_bytes` is within `usable_bytes`.
       temporary_bytes: The memory that the program needs beyond its arguments and results.
       bytes_moved: The bytes that its kernels read and write.
       flops: The operations in its matmuls and convolutions.
@@ -112,6 +113,11 @@ class Estimate(Report):
         memory or its reordering of their scales.
       uncompiled_attention: How many calls to cuDNN's attention were replaced by a stand-in, as they
         too need the driver. The totals count the same for them, and no scratch memory.
+      usable_bytes: The part of `memory_bytes` that JAX can use.
+      host_bytes: The temporary memory on the host. `seconds` is at least the time to move it there
+        and back.
+      recomputed_kernels: How many kernels XLA repeats by itself, to make the program fit.
+      recomputed_flops: The part of `flops` that is in those.
     """
 
     target: str
@@ -131,6 +137,10 @@ class Estimate(Report):
     basis: str = "compiled, not run"
     uncompiled_matmuls: int = 0
     uncompiled_attention: int = 0
+    usable_bytes: int | None = None
+    host_bytes: int = 0
+    recomputed_kernels: int = 0
+    recomputed_flops: int = 0
 
     @property
     def widened(self) -> tuple[CompiledMatmul, ...]:
@@ -144,10 +154,17 @@ class Estimate(Report):
     def _summary(self) -> str:
         where = f"each of {self.devices} x {self.target}" if self.devices > 1 else self.target
         peak = f"Peak memory: {byte_size(self.peak_bytes)}"
-        if self.memory_bytes is not None:
+        if self.usable_bytes is not None:
             verdict = "fits" if self.fits else "DOES NOT FIT"
-            peak += f" of {byte_size(self.memory_bytes)}, so it {verdict}"
+            peak += f" of {byte_size(self.usable_bytes)}, so it {verdict}"
         lines = [f"For {printable(where)} ({self.basis})", peak]
+        if self.usable_bytes and self.memory_bytes and self.usable_bytes < self.memory_bytes:
+            how = (
+                f"; {FRACTION} sets JAX's share"
+                if isinstance(TARGETS.get(self.target), Gpu)
+                else ""
+            )
+            lines.append(f"The device has {byte_size(self.memory_bytes)} in all{how}")
         if self.temporary_bytes is None or self.bytes_moved is None:
             return "\n".join([*lines, "The compiler stopped there, so there are no other figures."])
         launches = sum(kernel.runs for kernel in self.kernels)
@@ -156,6 +173,14 @@ class Estimate(Report):
             f"Moved: {byte_size(self.bytes_moved)}; kernel launches: {launches}",
             f"Roofline time: {milliseconds(self.seconds) or 'unknown for this device'}",
         ]
+        if self.host_bytes:
+            lines.append(f"On the host: {byte_size(self.host_bytes)}, moved there and back")
+        if self.recomputed_kernels:
+            added = self.recomputed_flops / max((self.flops or 0) - self.recomputed_flops, 1)
+            lines.append(
+                f"To save memory, XLA repeats {self.recomputed_kernels} kernels by itself, which "
+                f"adds {added:.0%} to the FLOPs. jmp_scale.fit may find a quicker plan"
+            )
         if self.conditionals:
             lines.append(f"Conditionals: {self.conditionals}, counted by their costliest branch")
         if self.unknown_loops:

@@ -27,21 +27,32 @@ def summarize(
     peak_bytes: int,
     temporary_bytes: int,
     analysis: Mapping[str, float],
+    usable_bytes: int | None = None,
+    host_bytes: int = 0,
 ) -> Estimate:
     """Reads a program's HLO `text`. The rest is what its compiler said of it."""
     reader = _READERS.get(target.platform, Reader)(Module(text), target)
     schedule = schedule_of(reader.module, reader.bytes_moved)
     kernels = [_kernel(reader, launch) for launch in schedule.launches if launch.counted]
+    repeated = [kernel for kernel in kernels if ".remat" in kernel.name]  # XLA's name for a copy.
+    seconds = None
+    if target.rates:  # What waits on the host goes there and back, at best beside the kernels.
+        on_device = sum(kernel.seconds or 0.0 for kernel in kernels)
+        seconds = max(on_device, 2 * host_bytes / target.rates.host)
     return Estimate(
         target=target.name,
         devices=devices,
         memory_bytes=target.memory_bytes,
         peak_bytes=peak_bytes,
-        fits=None if target.memory_bytes is None else peak_bytes <= target.memory_bytes,
+        fits=None if usable_bytes is None else peak_bytes <= usable_bytes,
+        usable_bytes=usable_bytes,
+        host_bytes=host_bytes,
+        recomputed_flops=sum(kernel.flops for kernel in repeated),
+        recomputed_kernels=len(repeated),
         temporary_bytes=temporary_bytes,
         bytes_moved=reader.total_bytes(schedule.launches, analysis),
         flops=sum(kernel.flops for kernel in kernels),
-        seconds=sum(kernel.seconds or 0.0 for kernel in kernels) if target.rates else None,
+        seconds=seconds,
         kernels=tuple(sorted(kernels, key=lambda k: (k.seconds or 0, k.bytes_moved), reverse=True)),
         matmuls=tuple(
             _matmul(reader, product, launch.runs)

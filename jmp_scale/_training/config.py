@@ -9,6 +9,7 @@ import numpy as np
 
 from jmp_scale._autocast.settings import Fuse, Recompute, make_settings
 from jmp_scale._common.settings import as_names, check_keys, check_version
+from jmp_scale._memory.sizes import Size
 from jmp_scale._precision.formats import number_format
 from jmp_scale._precision.policy import MIXED, Policy, format_of, get_policy
 from jmp_scale._precision.recipes import format_name
@@ -77,6 +78,7 @@ class Config:
       moment_bits: As in `with_loss_scale`.
       skip_above: As in `with_loss_scale`. With accumulation, it judges each micro-batch.
       exact_moments: As in `with_loss_scale`.
+      memory: As in `autocast`. It is kept in bytes.
 
     Examples:
       >>> import jmp_scale as jms
@@ -110,6 +112,7 @@ class Config:
     moment_bits: int = 32
     skip_above: float | None = None
     exact_moments: str | Sequence[str] = ()
+    memory: Size | None = None
 
     def __post_init__(self) -> None:
         policy = Policy(self.param_dtype, self.compute_dtype, self.output_dtype, self.exempt)
@@ -135,7 +138,7 @@ class Config:
                 f"master_bits={self.master_bits} needs 16-bit parameters, but param_dtype is "
                 f"{params.name}. Pass param_dtype='bfloat16', or leave master_bits at 32."
             )
-        make_settings(
+        settings = make_settings(
             policy,
             self.per_matmul_scale,
             self.margin,
@@ -143,6 +146,7 @@ class Config:
             self.recompute,
             self.keep,
             self.fuse,
+            self.memory,
         )
         max_norm = checked_max_norm(self.max_norm)
         vars(self).update(
@@ -158,6 +162,7 @@ class Config:
             moment_bits=int(self.moment_bits),
             skip_above=checked_skip_above(self.skip_above, self.skip_nonfinite),
             exact_moments=as_names(self.exact_moments, "exact_moments"),
+            memory=settings.memory,
         )
 
     @classmethod

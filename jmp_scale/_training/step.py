@@ -124,6 +124,7 @@ def make_train_step(
         keep=config.keep,
         fuse=config.fuse,
         cast_outputs=config.cast_outputs,
+        memory=config.memory,
     )
 
     def init(params: PyTree, model_state: PyTree = None) -> StepState:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
+from jmp_scale._training.fit import DoesNotFitError, FittedStep, fit
 from jmp_scale.tuning._measure import Sample, Tuner, mean
 
 
@@ -69,6 +71,30 @@ class BatchTuner(Tuner):
                 f"and there must be one. Got {sizes}."
             )
         vars(self).update(sizes=tuple(sizes), size=min(sizes, key=lambda n: abs(n - self.size)))
+
+    def fit(
+        self, step: Callable[..., Any], args_for: Callable[[int], Sequence[object]], **options: Any
+    ) -> tuple["BatchTuner", FittedStep]:
+        """Drops the sizes at which no plan fits, so that the run never tries them.
+
+        Args:
+          step: The training step.
+          args_for: Gives the step's arguments, or their shapes, for a batch size.
+          **options: The other arguments of `jmp_scale.fit`.
+
+        Returns:
+          The tuner, and the step as it is fitted for the largest size that is left.
+        """
+        fitted, low, high = fit(step, *args_for(self.sizes[0]), **options), 0, len(self.sizes) - 1
+        while low < high:
+            middle = (low + high + 1) // 2
+            try:
+                fitted, low = fit(step, *args_for(self.sizes[middle]), **options), middle
+            except DoesNotFitError:
+                high = middle - 1
+        sizes = self.sizes[: low + 1]
+        changes = {"sizes": sizes, "max_size": sizes[-1], "size": min(self.size, sizes[-1])}
+        return dataclasses.replace(self, **changes), fitted  # type: ignore[arg-type]
 
 
 def tune_batch_size(tuner: BatchTuner, sample: Sample) -> BatchTuner:

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import jmp_scale as jms
 from tests.helpers import both_paths, error, normal
@@ -59,3 +60,24 @@ def test_two_optimizers_on_one_scale(grads, scale, moved):
         stats = jms.stats(state)
         assert (stats.loss_scale, stats.growths + stats.backoffs) == (scale, 1)
         assert stats.applied == applied
+
+
+def test_a_narrow_state_sums_micro_batches_without_bias():
+    w, x = jnp.ones(64, jnp.bfloat16), jax.random.uniform(jax.random.key(0), (1000, 64))
+    state = jms.with_loss_scale(optax.sgd(1), master_bits=24).init(w)
+    _, grad = jms.accumulate_scaled_grad(lambda w, x: (w * x).sum(), state)(w, x)
+    errors = jms.unscale(grad, state) / x.mean(0) - 1
+    assert grad.dtype == jnp.bfloat16 and abs(errors).max() < 2**-7.9 and abs(errors.mean()) < 1e-3
+
+
+def test_an_nnx_module_keeps_its_changes():
+    new = lambda: nnx.Sequential(
+        nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    )
+    loss = lambda model, x: jnp.sin(model(x) + x).mean()
+    batches, state = jax.random.normal(jax.random.key(0), (3, 8, 4)), jms.StaticLossScale(8)
+    ours, theirs = new(), new()
+    _, grads = nnx.jit(jms.accumulate_scaled_grad(loss, state))(ours, batches)
+    each = [nnx.grad(loss)(theirs, x) for x in batches]
+    assert error(jms.unscale(grads, state), jax.tree.map(lambda *g: sum(g) / 3, *each)) < 1e-5
+    assert error(nnx.state(ours, nnx.BatchStat), nnx.state(theirs, nnx.BatchStat)) < 1e-6
