@@ -95,13 +95,16 @@ def exponents_for(x: jax.Array, counts: Shape) -> jax.Array:
     return _in_groups(highest.astype(jnp.uint8), counts).max(range(1, 2 * x.ndim, 2))
 
 
-def _runs(dtype: DTypeLike) -> Iterator[tuple[int, int, int]]:
-    """From zero up, each run of even steps among the bits: its start, length and dropped bits."""
-    start = 0
+def _lines(dtype: DTypeLike) -> Iterator[tuple[int, int]]:
+    """For each run of even steps, the shift and offset in `bits = (code << shift) + offset`.
+
+    Steps get finer going up, so the lowest line gives a code's bits, and the highest its inverse.
+    """
+    start = first = 0
     for bits, run in itertools.groupby((0, *reversed(_BITS[jnp.dtype(dtype).name]))):
-        length = len(list(run)) << rounding.FRACTION
-        yield start, length, rounding.FRACTION - bits
-        start += length
+        binades, shift = len(list(run)), rounding.FRACTION - bits
+        yield shift, start - (first << shift)
+        start, first = start + (binades << rounding.FRACTION), first + (binades << bits)
 
 
 def _lowest(exponents: jax.Array, like: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -110,14 +113,11 @@ def _lowest(exponents: jax.Array, like: jax.Array, dtype: DTypeLike) -> jax.Arra
 
 def quantize(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayLike) -> jax.Array:
     """Returns a code for each element. int8 has a sign, and uint8 is for squares."""
-    bits, runs = _magnitudes(x), list(_runs(dtype))
+    bits, point = _magnitudes(x), rounding.FRACTION - _MANTISSA  # Codes have a fraction at first.
     place = rounding.above(bits, _lowest(exponents, x, dtype))
-    dropped = functools.reduce(
-        lambda found, run: jnp.where(place >= run[0], run[2], found), runs, jnp.int32(0)
-    )
-    place += (jnp.asarray(noise) >> (32 - dropped).astype(jnp.uint32)).astype(jnp.int32)
-    place = place >> dropped << dropped
-    steps = sum(jnp.clip(place - start, 0, length) >> shift for start, length, shift in runs)
+    lines = ((place - offset) >> (shift - point) for shift, offset in _lines(dtype))
+    fraction = (jnp.asarray(noise) >> (32 - point)).astype(jnp.int32)
+    steps = (functools.reduce(jnp.maximum, lines) + fraction) >> point
     # The exponents' kernel may round differently.
     code = jnp.where(bits == 0, 0, jnp.minimum(steps, jnp.iinfo(dtype).max))
     if jnp.issubdtype(dtype, jnp.signedinteger):
@@ -130,11 +130,9 @@ def quantize(x: jax.Array, dtype: DTypeLike, exponents: jax.Array, noise: ArrayL
 def dequantize(code: jax.Array, exponents: jax.Array, version: jax.Array) -> jax.Array:
     """The float32 values of codes from `quantize`, in the format of that `version`."""
     wide = code.astype(jnp.int32)
-    steps, place, first = jnp.abs(wide), _lowest(exponents, code, code.dtype) - 1, 0
-    place <<= rounding.FRACTION
-    for _, length, shift in _runs(code.dtype):
-        place += jnp.clip(steps - first, 0, length >> shift) << shift
-        first += length >> shift
+    steps, floor = jnp.abs(wide), _lowest(exponents, code, code.dtype) - 1
+    lines = ((steps << shift) + offset for shift, offset in _lines(code.dtype))
+    place = (floor << rounding.FRACTION) + functools.reduce(jnp.minimum, lines)
     bits = jnp.where(steps == 0, 0, jnp.maximum(place, 0))
     # In format 2 every binade has four bits, and the exponent is that of the lowest.
     even = rounding.decode(steps, _broadcast_exponents(exponents, code), _MANTISSA)

@@ -36,9 +36,14 @@ def _hashed_positions(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     return _hash(positions)
 
 
+def _hidden(stream: ArrayLike) -> jax.Array:
+    """As a constant it would give each leaf kernels of its own, which are slow to compile."""
+    return lax.optimization_barrier(jnp.uint32(stream))
+
+
 def white_noise(shape: tuple[int, ...], count: jax.Array, stream: ArrayLike) -> jax.Array:
     """Uniform 32-bit noise that is unrelated between steps, elements and streams."""
-    return _hashed_positions(shape, _hash(count) + jnp.uint32(stream) * _GOLDEN)
+    return _hashed_positions(shape, _hash(count) + _hidden(stream) * _GOLDEN)
 
 
 def low_discrepancy_noise(shape: tuple[int, ...], count: jax.Array, stream: ArrayLike) -> jax.Array:
@@ -47,7 +52,7 @@ def low_discrepancy_noise(shape: tuple[int, ...], count: jax.Array, stream: Arra
     A slowly decaying value then stays within about one code of its exact path. With white noise
     the mean would still be exact, but each element would stray by several codes.
     """
-    return _hashed_positions(shape, jnp.uint32(stream)) + count * _GOLDEN
+    return _hashed_positions(shape, _hidden(stream)) + count * _GOLDEN
 
 
 def magnitude_bits(x: jax.Array) -> jax.Array:
