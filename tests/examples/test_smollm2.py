@@ -39,8 +39,9 @@ def run(*args):
 
 
 def train_only(*args):
-    """Leaves out the estimate and the samples, which take most of a run's time to compile."""
-    with mock.patch.object(jms, "estimate"), mock.patch.object(example, "generate") as sample:
+    """Leaves out the fitting and the samples, which take most of a run's time to compile."""
+    unfitted = mock.patch.object(jms, "fit", lambda step, *_, **__: mock.Mock(side_effect=step))
+    with unfitted, mock.patch.object(example, "generate") as sample:
         sample.return_value = []
         return run(*args)
 
@@ -182,6 +183,7 @@ def test_calibration_is_used_and_survives_a_resume(text_file, tmp_path, monkeypa
         ("--length 8", "--length needs --text"),
         ("--calibrate mixed", "--calibrate: invalid choice"),
         ("--target h1000", "--target: .*h100"),
+        ("--memory lots", "--memory: .*lots"),
         ("--text missing.txt", "--text: .*missing.txt"),
         ("--text text.txt", r"--text: The text has \d+ tokens, but one row needs 128"),
         ("--lora --checkpoint text.txt", "--checkpoint: .*text.txt"),
