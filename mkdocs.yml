@@ -64,6 +64,7 @@ nav:
   - Save memory and time:
       - estimate.md
       - memory.md
+      - quantized.md
       - attention.md
       - master-weights.md
       - kernels.md

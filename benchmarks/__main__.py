@@ -14,6 +14,7 @@ NAMES = (
     "step",
     "versus_expert",
     "budget",
+    "frozen",
     "compiled",
     "formats",
     "attention",

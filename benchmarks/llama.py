@@ -26,9 +26,9 @@ def _with_positions(x):
     return jnp.concatenate(turned, -1).astype(x.dtype)
 
 
-def layer(head_width, implementation, x, w):
-    """One step of the scan. It computes in the dtype of `x`."""
-    times = lambda name, y: y @ w[name].astype(x.dtype)
+def layer(head_width, implementation, x, w, times=None):
+    """One step of the scan. It computes in the dtype of `x`, and `times` applies a matrix."""
+    times = times or (lambda name, y: y @ w[name].astype(x.dtype))
     normed = rms_norm(x, w["attention_gain"])
     q, k, v = (times(name, normed).reshape(*x.shape[:2], -1, head_width) for name in "qkv")
     mixed = jax.nn.dot_product_attention(

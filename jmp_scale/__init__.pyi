@@ -14,6 +14,7 @@ from ._diagnose.ranges import round_trip as round_trip
 from ._precision.casts import cast_to_full as cast_to_full, cast_to_half as cast_to_half
 from ._precision.formats import half_dtype as half_dtype, number_format as number_format
 from ._precision.policy import Policy as Policy, get_policy as get_policy
+from ._precision.quantize import dequantize as dequantize, quantize as quantize
 from ._scaling.accumulate import accumulate_scaled_grad as accumulate_scaled_grad
 from ._scaling.checkpoint import load_state_dict as load_state_dict, state_dict as state_dict
 from ._scaling.convert import wrap_state as wrap_state

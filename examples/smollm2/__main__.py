@@ -8,7 +8,7 @@ import jmp_scale as jms
 
 from . import checkpoint, data, options, train
 from .generate import generate
-from .model import Size, SmolLM2, add_lora, load
+from .model import Size, SmolLM2, add_lora, load, merge_lora, save
 
 SMALL = Size(layers=2, vocabulary=2048)
 LORA_RANK = 16
@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> tuple[SmolLM2, jms.flax.Optimizer]:
         prompt = args.prompt or tokenizer.decode(examples.tokens[0, :8], skip_special_tokens=False)
     first_batch = data.batch_at(examples, 0, args.batch_size)
 
-    model = load(size)
+    model = train.quantized(size, args.quantize) if args.quantize else load(size)
     if args.lora:
         add_lora(model, LORA_RANK, nnx.Rngs(0))
         optimizer = train.lora_optimizer(model, args.learning_rate)
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> tuple[SmolLM2, jms.flax.Optimizer]:
         optimizer = train.full_optimizer(model, args.learning_rate)
 
     # A checkpoint continues exactly only under the settings that it was saved with.
-    names = "lora", "small", "batch_size", "learning_rate", "calibrate", "tolerance"
+    names = "lora", "quantize", "small", "batch_size", "learning_rate", "calibrate", "tolerance"
     settings = {name: getattr(args, name) for name in names}
     settings["data_checksum"] = zlib.crc32(examples.tokens, examples.tokens.shape[1])
     overrides = None
@@ -68,6 +68,10 @@ def main(argv: list[str] | None = None) -> tuple[SmolLM2, jms.flax.Optimizer]:
             checkpoint.save(args.checkpoint, model, optimizer, settings, overrides or {})
     if steps:
         show_sample()
+    if args.merge:
+        merged = jms.dequantize(model)
+        merge_lora(merged)
+        save(merged, args.merge)
     return model, optimizer
 
 

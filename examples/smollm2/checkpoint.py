@@ -49,7 +49,7 @@ def restore(
         if (step := manager.latest_step()) is None:
             return None
         run = manager.restore(step, args=ocp.args.Composite(run=ocp.args.JsonRestore()))["run"]
-        for name, saved in run["settings"].items():
+        for name, saved in (dict.fromkeys(settings) | run["settings"]).items():
             if settings[name] != saved:
                 raise ValueError(
                     f"{folder} was saved with {name}={saved}, but this run has {settings[name]}. "

@@ -1,6 +1,8 @@
 """SmolLM2 as a plain NNX model. It computes in float32 and knows nothing of mixed precision."""
 
 import dataclasses
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -125,8 +127,11 @@ class SmolLM2(nnx.Module):
             return self.embed_tokens.attend(self.norm(x)), cache
 
 
-def load(size: Size) -> SmolLM2:
-    """Returns the pretrained model. Its weights are stored in bfloat16, as they are published."""
+def load(size: Size, store: Callable[[SmolLM2], SmolLM2] = lambda model: model) -> SmolLM2:
+    """Returns the pretrained model, in bfloat16 as it is published.
+
+    `store` may convert the model while its arrays are still in the host's memory.
+    """
     published = load_file(hf_hub_download(REPO, "model.safetensors"))
 
     def weight(path: tuple[str, ...], _: nnx.Param) -> nnx.Param:
@@ -136,12 +141,10 @@ def load(size: Size) -> SmolLM2:
             value = np.stack([published[f"model.{name}.weight"].T for name in names])
         else:
             value = published[f"model.{module}.weight"]
-        return nnx.Param(
-            jnp.asarray(value[: size.vocabulary] if module == "embed_tokens" else value)
-        )
+        return nnx.Param(value[: size.vocabulary] if module == "embed_tokens" else value)
 
     graph, shapes = nnx.split(nnx.eval_shape(lambda: SmolLM2(size, nnx.Rngs(0))))
-    return nnx.merge(graph, nnx.map_state(weight, shapes))
+    return jax.tree.map(jnp.asarray, store(nnx.merge(graph, nnx.map_state(weight, shapes))))
 
 
 def add_lora(model: SmolLM2, rank: int, rngs: nnx.Rngs) -> None:
@@ -155,3 +158,25 @@ def add_lora(model: SmolLM2, rank: int, rngs: nnx.Rngs) -> None:
     for block in (model.layers.self_attn, model.layers.mlp):
         for name, base in list(nnx.iter_children(block)):
             setattr(block, name, adapted(base, jax.random.split(rngs.params(), model.size.layers)))
+
+
+def merge_lora(model: SmolLM2) -> None:
+    """Adds each adapter to its layer's weights, which keep their dtype, and takes it away."""
+    for block in (model.layers.self_attn, model.layers.mlp):
+        for name, lora in list(nnx.iter_children(block)):
+            kernel = lora.base_module.kernel
+            change = jnp.matmul(lora.lora_a[...], lora.lora_b[...], precision="highest")
+            kernel[...] = (kernel[...] + change).astype(kernel.dtype)
+            setattr(block, name, lora.base_module)
+
+
+def save(model: SmolLM2, path: Path) -> None:
+    """Writes a model without adapters under the published names, so that other tools read it."""
+    arrays = {}
+    for parts, variable in nnx.to_flat_state(nnx.state(model)):
+        name, value = f"model.{'.'.join(parts[:-1])}.weight", np.asarray(variable[...])
+        if parts[0] == "layers":
+            arrays |= {name.replace("layers", f"layers.{i}", 1): x.T for i, x in enumerate(value)}
+        else:
+            arrays[name] = value
+    save_file({name: np.ascontiguousarray(x) for name, x in arrays.items()}, path, {"format": "pt"})

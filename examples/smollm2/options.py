@@ -21,6 +21,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--lora", action="store_true", help="train low-rank adapters, and freeze the model")
+    add("--quantize", choices=["nf4", "int8"], help="store the frozen layers in this format")
+    add("--merge", type=Path, metavar="FILE", help="write bfloat16 weights with the adapters added")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text to train on (default: a few chats)")
     add("--prompt", help="a question to answer, or with --text, a text to continue")
     add("--steps", type=int, default=20, help="the step to stop at (default: 20)")
@@ -41,6 +43,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--length needs --text")
     if args.tolerance is not None and args.calibrate is None:
         parser.error("--tolerance needs --calibrate")
+    for name in ("quantize", "merge"):
+        if getattr(args, name) and not args.lora:
+            parser.error(f"--{name} needs --lora")
+    if args.merge and (args.merge.is_dir() or not args.merge.parent.is_dir()):
+        parser.error(f"--merge must name a file in a folder that exists, got {args.merge}")
     if args.prompt == "":
         parser.error("--prompt is empty")
     defaults = {"length": 128, "learning_rate": 1e-3 if args.lora else 1e-4, "tolerance": 0.05}

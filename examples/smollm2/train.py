@@ -9,7 +9,7 @@ from flax import nnx
 import jmp_scale as jms
 
 from .data import Examples
-from .model import SmolLM2
+from .model import Size, SmolLM2, load
 
 Overrides = dict[str, str | dict[str, str]]
 Step = Callable[[SmolLM2, jms.flax.Optimizer, Examples], jax.Array]
@@ -20,6 +20,11 @@ def loss_fn(model: SmolLM2, batch: Examples) -> jax.Array:
     logits, _ = model(batch.tokens[:, :-1])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.tokens[:, 1:])
     return losses.mean(where=batch.scored[:, 1:])
+
+
+def quantized(size: Size, format: str) -> SmolLM2:
+    """The model with frozen layers. Its embedding is also its head, which needs more bits."""
+    return load(size, lambda model: jms.quantize(model, format, exempt="embed_tokens"))
 
 
 def full_optimizer(model: SmolLM2, learning_rate: float) -> jms.flax.Optimizer:

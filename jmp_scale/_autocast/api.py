@@ -14,6 +14,7 @@ from jmp_scale._autocast import opaque
 from jmp_scale._autocast.apply import apply
 from jmp_scale._autocast.checks import check_exempt, check_plan
 from jmp_scale._autocast.fitting import Costs, Planner, requested
+from jmp_scale._autocast.frozen import stage_frozen
 from jmp_scale._autocast.origins import Place
 from jmp_scale._autocast.plan import Body, plan_body
 from jmp_scale._autocast.report import Plan, make_plan
@@ -23,10 +24,11 @@ from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, is_narrow, path_name, widen
 from jmp_scale._fusion.choose import as_written
 from jmp_scale._jaxpr.assumptions import check_jax
-from jmp_scale._jaxpr.staging import Staged, stage
+from jmp_scale._jaxpr.staging import Staged
 from jmp_scale._jaxpr.walk import opened
 from jmp_scale._memory.sizes import Size
 from jmp_scale._precision.formats import warn_if_emulated
+from jmp_scale._precision.frozen import expanding, quantized_paths
 from jmp_scale._precision.policy import Policy, as_policy
 from jmp_scale._scaling.rules import has_nonlinear_rule, shielded
 
@@ -153,7 +155,7 @@ def autocast(
         check_jax()
         outer = _outer_precision.get(jax.config.jax_default_matmul_precision)
         with jax.default_matmul_precision(outer):
-            staged = opaque.traced(lambda: stage(fun, args, kwargs, scoped), settings.recipe)
+            staged = opaque.traced(lambda: stage_frozen(fun, args, kwargs, scoped), settings.recipe)
         planner = Planner(staged, settings, costs) if has_budget() else None
         at = Place.of_arguments(staged.names())
         body = planner.default if planner else plan_body(staged.jaxpr, at, settings)
@@ -162,8 +164,8 @@ def autocast(
 
     @functools.wraps(fun, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if is_off and not has_budget():
-            with jax.named_scope(FULL_PRECISION), opaque.kernels_in(None):
+        if is_off and not has_budget() and not quantized_paths((fun, args, kwargs)):
+            with jax.named_scope(FULL_PRECISION), opaque.kernels_in(None), expanding():
                 result = fun(*args, **kwargs)
             is_identity = policy.output_dtype == policy.compute_dtype or not cast_outputs
             return result if is_identity else policy.cast_to_output(result)

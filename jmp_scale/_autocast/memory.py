@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._autocast.api import without_autocast
+from jmp_scale._autocast.frozen import stage_any
 from jmp_scale._autocast.rules import FULL_PRECISION
 from jmp_scale._common.report import Report, byte_size, table
 from jmp_scale._common.trees import PyTree, is_inexact
 from jmp_scale._jaxpr.derivatives import restrict
 from jmp_scale._jaxpr.primitives import JIT, SCAN
-from jmp_scale._jaxpr.staging import stage
 from jmp_scale._jaxpr.walk import Jaxpr, Value, Var, aval_of, is_var, nbytes, opened, scopes
 
 _ARGUMENTS = "(arguments)"
@@ -68,7 +68,7 @@ def _residuals(
     argnums: Sequence[int],
     has_aux: bool,
 ) -> list[tuple[str, Var]]:
-    staged = stage(fun, args, kwargs, scoped=True)
+    staged = stage_any(fun, args, kwargs, scoped=True)
     chosen = [
         i
         for i, (x, position) in enumerate(zip(staged.inputs, staged.positions(), strict=True))

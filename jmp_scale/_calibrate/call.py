@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jmp_scale._autocast import opaque
 from jmp_scale._autocast.api import autocast, without_autocast
 from jmp_scale._autocast.apply import apply
+from jmp_scale._autocast.frozen import stage_any
 from jmp_scale._autocast.settings import Settings, make_settings
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, is_inexact
 from jmp_scale._diagnose.program import Program, check_concrete, loss_only
 from jmp_scale._diagnose.trained import Argnums, weights_of
-from jmp_scale._jaxpr.staging import stage
 from jmp_scale._jaxpr.walk import Jaxpr, Value
 from jmp_scale._precision.policy import Policy
 
@@ -73,7 +73,7 @@ class Call:
         """Compiles and runs the real `autocast` with these overrides, as the user will."""
         mixed = autocast(self.fun, self.policy, overrides=overrides)
         with warnings.catch_warnings(action="ignore"):  # The user did not make this call.
-            jaxpr = stage(mixed, self.args, {}).jaxpr
+            jaxpr = stage_any(mixed, self.args, {}).jaxpr
         run = lambda inputs: jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *inputs)
         return jax.jit(lambda inputs: self._compared(run, inputs))(self.program.inputs)
 
@@ -101,7 +101,7 @@ def trace_call(
         return found
 
     recipe = make_settings(policy, False, 0, None, "off", ()).recipe
-    staged = opaque.traced(lambda: stage(results, args, {}, scoped=True), recipe)
+    staged = opaque.traced(lambda: stage_any(results, args, {}, scoped=True), recipe)
     if not count:
         raise TypeError(
             "fun returns no floating-point array, so it has no error to measure. Return the loss, "

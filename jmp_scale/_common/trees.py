@@ -11,6 +11,12 @@ import numpy as np
 
 PyTree = Any
 
+# The keys of a quantized weight's arrays. Checkpoints hold them, so they name the format's version.
+QUANTIZED_PARTS = {
+    name: (f"{name}_codes_v1", "block_scales_v1", "group_exponents_v1") for name in ("nf4", "int8")
+}
+_PART_KEYS = {key for keys in QUANTIZED_PARTS.values() for key in keys}
+
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
@@ -56,6 +62,8 @@ def cast_like(new: PyTree, old: PyTree) -> PyTree:
 
 def path_name(path: Sequence[Any]) -> str:
     """Spells a pytree key path as `params/Dense_0/kernel`."""
+    if path and getattr(path[-1], "key", None) in _PART_KEYS:
+        path = path[:-1]
     # NNX keeps each array in a Variable's `value`, which is no part of the name users know.
     if path and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]

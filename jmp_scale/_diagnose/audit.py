@@ -230,7 +230,7 @@ class Audit(Report):
         for kind, counts in totals.items():
             if counts:
                 edges = np.arange(min(counts), max(counts) + 2)
-                shares = [counts[e] / counts.total() for e in edges[:-1]]
+                shares = [counts[e] / counts.total() for e in edges[:-1].tolist()]
                 top.stairs(shares, edges, fill=True, alpha=0.45, label=kind)
                 top.legend()
         for name in map(trial_name, formats):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jmp_scale._autocast.frozen import stage_any
 from jmp_scale._autocast.memory import saved_bytes
 from jmp_scale._common.trees import PyTree
 from jmp_scale._diagnose.program import trace_loss
 from jmp_scale._diagnose.rewrite import with_highest_precision
 from jmp_scale._diagnose.trained import Argnums, weights_of
-from jmp_scale._jaxpr.staging import stage
 from jmp_scale._scaling.finite import all_finite
 
 Loss = Callable[..., jax.Array]
@@ -56,7 +56,7 @@ class CompiledGradient:
 
 def _split(loss: Loss, args: Sequence[PyTree], argnums: Argnums) -> tuple[Loss, _Arrays, _Arrays]:
     """The loss as a function of its trained arrays and its other arrays, and those two."""
-    staged = stage(loss, args, {}, scoped=True)
+    staged = stage_any(loss, args, {}, scoped=True)
     weights, program = weights_of(staged, args, argnums), staged.jaxpr
 
     def flat(trained: _Arrays, others: _Arrays) -> jax.Array:

@@ -46,7 +46,7 @@ def matmuls_of(program: Program) -> list[Matmul]:
     found = []
     for site, eqns in _located(program.plan(unchanged), ()):
         leaves = [x for x in site.place.origins if isinstance(x, Leaf)]
-        weights = [x.path for x in leaves if x.position in program.weights]
+        weights = [x.path for x in leaves if program.is_weight(x.position)]
         where = Location(eqns, weight=weights[-1] if weights else None)
         is_reachable = where.module and site.place.matches(glob.escape(where.module))
         found.append(Matmul(site, where, where.module if is_reachable else ""))

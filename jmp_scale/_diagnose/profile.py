@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._autocast.api import autocast, without_autocast
+from jmp_scale._autocast.frozen import stage_any
 from jmp_scale._common.report import Report, byte_size, table
 from jmp_scale._common.trees import PyTree
 from jmp_scale._diagnose.gradients import CompiledGradient, Loss, residual_bytes, value_and_grad
 from jmp_scale._diagnose.program import loss_only
 from jmp_scale._diagnose.reference import TOLERANCE, Reference
 from jmp_scale._diagnose.trained import Argnums
-from jmp_scale._jaxpr.staging import stage
 from jmp_scale._jaxpr.walk import all_eqns
 from jmp_scale._kernels.primitive import fused_p
 from jmp_scale._matmul.primitive import matmul_p
@@ -292,7 +292,7 @@ def profile(
     # Tracing may start JAX's backends, and libtpu with them.
     with contextlib.nullcontext() if target is None else offline():
         loss = loss_only(without_autocast(fun), has_aux)
-        eqns = all_eqns(stage(loss, args, {}).jaxpr)
+        eqns = all_eqns(stage_any(loss, args, {}).jaxpr)
         if any(eqn.primitive in (matmul_p, fused_p) for eqn in eqns):
             raise ValueError(
                 "fun calls autocast, which would overrule each policy. Pass it without."

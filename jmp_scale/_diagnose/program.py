@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._autocast.api import autocast, without_autocast
+from jmp_scale._autocast.frozen import stage_any
 from jmp_scale._autocast.origins import Leaf, Place
 from jmp_scale._autocast.plan import Body, plan_body
 from jmp_scale._autocast.settings import Settings
@@ -18,8 +19,9 @@ from jmp_scale._diagnose.rewrite import with_lines_in_rules, with_rounding_insid
 from jmp_scale._diagnose.trained import Argnums, weights_of
 from jmp_scale._fusion.choose import as_written
 from jmp_scale._jaxpr.replay import as_if
-from jmp_scale._jaxpr.staging import Staged, stage
+from jmp_scale._jaxpr.staging import Staged
 from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value
+from jmp_scale._precision.frozen import quantized_paths
 from jmp_scale._precision.policy import Policy
 
 
@@ -32,12 +34,14 @@ class Program:
       inputs: The arrays in the arguments.
       names: The name of each, such as `args[0]/head/kernel`.
       weights: The positions of the inputs that are weights, and whether each is trained.
+      quantized: The paths of the weights that are stored as integers.
     """
 
     forward: Jaxpr
     inputs: list[Value]
     names: list[str]
     weights: dict[int, bool]
+    quantized: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, staged: Staged, weights: dict[int, bool]) -> "Program":
@@ -54,6 +58,9 @@ class Program:
     def trained(self) -> list[int]:
         """The positions of the inputs that are differentiated."""
         return [i for i, is_trained in self.weights.items() if is_trained]
+
+    def is_weight(self, position: int) -> bool:
+        return position in self.weights or self.names[position].partition("/")[2] in self.quantized
 
     def plan(self, settings: Settings) -> Body:
         """What `autocast` would do to the program."""
@@ -84,7 +91,7 @@ class Program:
 
     def tagged_inputs(self, tags: Sequence[object] | None = None) -> list[Tagged]:
         """The inputs as an interpreter takes them, with an observer's tag for each."""
-        paths = [path if i in self.weights else None for i, path in enumerate(self.paths)]
+        paths = [path if self.is_weight(i) else None for i, path in enumerate(self.paths)]
         return list(map(Tagged, self.inputs, tags or [None] * len(paths), paths))
 
     def interpret(self, interpreter: Interpreter, scale: float = 1.0) -> list[Value]:
@@ -143,10 +150,11 @@ def trace_loss(
     check_concrete(args, "args")
     args = [jnp.asarray(arg) if isinstance(arg, float) else arg for arg in args]
     with as_written(not fused):
-        staged = stage(loss_only(fun, has_aux), args, {}, scoped=True)
+        staged = stage_any(loss_only(fun, has_aux), args, {}, scoped=True)
     program = Program.of(staged, weights_of(staged, args, argnums, state))
     forward = staged.jaxpr if fused else with_rounding_inside(staged.jaxpr)
-    return dataclasses.replace(program, forward=with_lines_in_rules(forward))
+    quantized = frozenset(path for arg in args for path in quantized_paths(arg))
+    return dataclasses.replace(program, forward=with_lines_in_rules(forward), quantized=quantized)
 
 
 def trace_without_autocast(

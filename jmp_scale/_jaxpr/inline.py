@@ -12,12 +12,15 @@ from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Var, consts_of, is_from_jax,
 Names = dict[Var, Atom]
 
 
+def has_shardings(jit: Eqn) -> bool:
+    shardings = (*jit.params["in_shardings"], *jit.params["out_shardings"])
+    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
 def is_plain_jit(eqn: Eqn) -> bool:
     """Whether this is a jitted call with no constants or shardings, which can be inlined."""
-    if eqn.primitive.name != p.JIT or consts_of(eqn.params["jaxpr"]):
-        return False
-    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    is_jit = eqn.primitive.name == p.JIT
+    return is_jit and not consts_of(eqn.params["jaxpr"]) and not has_shardings(eqn)
 
 
 def jit_body(eqn: Eqn) -> Jaxpr | None:

@@ -14,6 +14,7 @@ BLOCK_SCALED_DOT = "__op$block_scaled_dot"  # XLA's call behind `jax.nn.scaled_m
 DOT, CONVOLUTION, RAGGED_DOT = "dot_general", "conv_general_dilated", "ragged_dot_general"
 MATMULS = frozenset({DOT, CONVOLUTION, RAGGED_DOT})
 GATHER = "gather"
+EXPAND = "expand_quantized"  # Ours. Its first operand holds the codes, and stands for the weight.
 # These multiply matrices, or may, in code that no jaxpr shows.
 EXPORTED = "call_exported"
 FOREIGN = names("bcoo_dot_general bcsr_dot_general scaled_dot noinline") | {EXPORTED}
@@ -47,7 +48,7 @@ BODY_PARAMS = {
 # These read a part of their first operand.
 SLICES = names("slice dynamic_slice split unstack")
 # These only move or cast the values of their first operand.
-MOVES = SLICES | names(
+MOVES = (SLICES | {EXPAND}) | names(
     """transpose reshape squeeze broadcast_in_dim rev tile convert_element_type copy name
     stop_gradient pvary reshard sharding_constraint"""
 )

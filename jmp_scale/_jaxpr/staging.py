@@ -1,5 +1,6 @@
 """Tracing a call to a jaxpr, whatever mix of arrays, static values and NNX objects it takes."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -52,6 +53,7 @@ class Staged:
 
     jaxpr: Jaxpr
     inputs: list[Value]
+    result_count: int  # How many of the jaxpr's outputs are returned. The rest update NNX objects.
     # These two are worked out on demand, as most callers need neither.
     names: Callable[[], list[str]]  # The path of each input within its argument.
     positions: Callable[[], list[int | None]]  # Its argument's position, unless it is a keyword.
@@ -63,6 +65,7 @@ def stage(
     args: Sequence[PyTree],
     kwargs: Mapping[str, PyTree],
     scoped: bool = False,
+    around: Callable[[PyTree], contextlib.AbstractContextManager[PyTree]] = contextlib.nullcontext,
 ) -> Staged:
     """Traces `fun(*args, **kwargs)` anew, so that nothing it closes over can be stale.
 
@@ -71,6 +74,7 @@ def stage(
       args: Its positional arguments. Leaves that are not arrays stay Python values.
       kwargs: Its keyword arguments, likewise.
       scoped: Whether NNX modules should put their paths on the name stack, as linen's do.
+      around: A context for the call, which is given the traced arguments and may replace them.
     """
     given = len(args)
     if inspect.ismethod(fun) and nnx.is_node(owner := fun.__self__):
@@ -80,12 +84,18 @@ def stage(
     modules, plain = Modules.take_from((tuple(args), dict(kwargs)))
     split, inputs = _Split.of(plain)
     traced_results: list[_Split] = []
+    count = 0
 
     def flat(*arrays: Value) -> list[Value]:
-        with modules.put_back(split.fill(arrays)) as ((call_args, call_kwargs), copies, changes):
+        nonlocal count
+        with (
+            around(split.fill(arrays)) as filled,
+            modules.put_back(filled) as ((call_args, call_kwargs), copies, changes),
+        ):
             with module_scopes(copies, scoped):
                 result = fun(*call_args, **call_kwargs)
             structure, outputs = _Split.of((result, changes()))
+            count = sum(map(_is_traceable, jax.tree.leaves(result)))
         traced_results.append(structure)
         return outputs
 
@@ -106,4 +116,4 @@ def stage(
 
     flat.__name__ = getattr(fun, "__name__", "fun")
     jaxpr = with_live_rules(jax.make_jaxpr(flat)(*inputs), flat)
-    return Staged(jaxpr, inputs, names, positions, finish)
+    return Staged(jaxpr, inputs, count, names, positions, finish)

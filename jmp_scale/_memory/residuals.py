@@ -193,6 +193,7 @@ def choose(
     is_layer = any(map(is_recomputed, eqns))
     recast = () if _saves_weights(keeping, is_in_loop or is_layer) else weights
     free = {v for v in recast if nbytes(v) >= _LARGE_WEIGHT or is_layer}
+    free.update(v for e in eqns if walk.kind(e) == p.EXPAND for v in filter(is_var, e.invars))
     free.update(eqn.outvars[0] for eqn in eqns if _is_kept_by_name(eqn, keeping))
     if keeping.recompute == "elementwise" and not is_in_loop and not is_layer:
         free.update(filter(is_var, map(_input_of, filter(_is_narrow_layer, eqns))))

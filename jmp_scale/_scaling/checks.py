@@ -1,5 +1,6 @@
 """Checking the settings of `with_loss_scale`, and that a state and its arrays agree with them."""
 
+import functools
 import math
 import numbers
 
@@ -9,6 +10,7 @@ import optax
 
 from jmp_scale._common.trees import PyTree, is_narrow
 from jmp_scale._scaling import master as masters, moments, split
+from jmp_scale._scaling.freezing import Inner, frozen_leaves
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import (
     CLIP_ACCUMULATED,
@@ -131,7 +133,9 @@ def check_state(state: object, *, bare: bool, master_weights: bool, monitor: boo
         )
 
 
-def check_master_copies(state: LossScaleState, layout: Layout, params: Leaves) -> None:
+def check_master_copies(
+    state: LossScaleState, layout: Layout, params: Leaves, inner: Inner
+) -> None:
     """Without its copy, a narrow parameter would round every small update away."""
     if is_bare(state):
         refuse_narrow_in_bare_link(layout, params)
@@ -141,18 +145,20 @@ def check_master_copies(state: LossScaleState, layout: Layout, params: Leaves) -
         masters.copies_in(state.master, layout),
         isinstance(state.master, Master24),
     )
-    for name, param, copy in zip(layout.names, params, copies, strict=True):
+    frozen = functools.cache(lambda: frozen_leaves(inner, layout, params))
+    for i, (name, param, copy) in enumerate(zip(layout.names, params, copies, strict=True)):
         if has_remainders and copy is not None and split.PARAMETERS[copy.dtype] != param.dtype:
             raise ValueError(
                 f"The parameter {name!r} is {param.dtype}, but state was made for "
                 f"{split.PARAMETERS[copy.dtype]}. {HOW_TO_SWITCH}"
             )
-        if copy is None and is_narrow(param):
+        if copy is None and is_narrow(param) and i not in frozen():
             raise ValueError(
                 f"The parameter {name!r} is {param.dtype}, but state has no master copy of it: it "
-                "was made for float32 parameters, or with master_weights=False. Make the copies "
-                "with state = jmp_scale.sync_master_weights(state, params). If the optimizer's own "
-                "state is narrow too, jmp_scale.wrap_state(tx, state, params) also widens that."
+                "was made for float32 or frozen parameters, or with master_weights=False. Make the "
+                "copies with state = jmp_scale.sync_master_weights(state, params). If the "
+                "optimizer's own state is narrow too, jmp_scale.wrap_state(tx, state, params) also "
+                "widens that."
             )
         if copy is not None and jnp.shape(copy) != param.shape:
             raise ValueError(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, is_floating, is_inexact
 from jmp_scale._jaxpr.staging import stage
+from jmp_scale._precision.frozen import refuse_training
 from jmp_scale._scaling import backward, rules, stale
 from jmp_scale._scaling.lookup import current_scale, is_baked
 from jmp_scale._scaling.scales import is_overwrite, multiply, times
@@ -112,12 +113,22 @@ def value_and_scaled_grad(
 
     @functools.wraps(fun, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        _refuse_quantized(args, argnums)
         differentiate = _through_nnx if nnx.holds_node((args, kwargs)) else _through_jax
         value, grads = differentiate(with_value, scale, argnums, allow_int, args, kwargs)
         stale.note(scale, baked, grads)
         return value, grads
 
     return wrapped
+
+
+def _refuse_quantized(args: Sequence[Any], argnums: Any) -> None:
+    for entry in argnums if isinstance(argnums, Sequence) else [argnums]:
+        place: Any = getattr(entry, "argnum", entry)
+        tree = args[place] if -len(args) <= place < len(args) else None
+        if nnx.holds_node(tree):
+            tree = nnx.loaded().state(tree, getattr(entry, "filter", nnx.loaded().Param))
+        refuse_training(tree)
 
 
 def _all_scaled(grads: T, are_scaled: Sequence[bool], scale: jax.Array) -> T:

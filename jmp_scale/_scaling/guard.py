@@ -11,6 +11,7 @@ import optax
 from jax import lax
 
 from jmp_scale._common.trees import PyTree, holds_equinox_module, is_inexact, is_narrow, widen
+from jmp_scale._precision.frozen import refuse_training
 from jmp_scale._scaling import (
     branches,
     chains,
@@ -20,6 +21,7 @@ from jmp_scale._scaling import (
     placeholders,
     stale,
 )
+from jmp_scale._scaling.freezing import frozen_leaves
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import takes_per_example_gradients
 from jmp_scale._scaling.monitor import Monitoring, new_monitor, observe
@@ -75,6 +77,7 @@ class Guard:
     exact_moments: tuple[str, ...] = ()
 
     def init(self, params: PyTree) -> LossScaleState:
+        refuse_training(params)
         state = self._new_state(params)
         return placeholders.noted_or_placed(self, params, state)
 
@@ -83,11 +86,14 @@ class Guard:
         leaves, master = layout.take(params), None
         if self.master_bits < 32:
             checks.check_16_bit(layout, leaves, self.master_bits)
-        if self.master_bits < 32 or (self.master_weights and any(map(is_narrow, leaves))):
-            if self.inner is None:
-                checks.refuse_narrow_in_bare_link(layout, leaves)
-            master = masters.new_master(layout, leaves, self.master_bits)
-        if master is not None or self.moment_bits < 32:
+        has_master = self.master_bits < 32 or (self.master_weights and any(map(is_narrow, leaves)))
+        if has_master and self.inner is None:
+            checks.refuse_narrow_in_bare_link(layout, leaves)
+        if has_master:
+            frozen = frozen_leaves(self.inner, layout, leaves)
+            trained = [None if i in frozen else leaf for i, leaf in enumerate(leaves)]
+            master = masters.new_master(layout, trained, self.master_bits)
+        if has_master or self.moment_bits < 32:
             leaves = [widen(leaf) for leaf in leaves]
         inner_state: PyTree
         if self.inner is None:
@@ -202,7 +208,7 @@ class Guard:
         param_leaves = [jnp.asarray(p) for p in layout.take(params)]
         checks.check_gradients(layout, scaled, param_leaves, clips=self.max_norm is not None)
         if self.master_weights:
-            checks.check_master_copies(state, layout, param_leaves)
+            checks.check_master_copies(state, layout, param_leaves, self.inner)
         return scaled, param_leaves
 
     def _update_inner(

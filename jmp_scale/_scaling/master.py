@@ -163,6 +163,9 @@ def _copies_by_order(layout: Layout, master: PyTree, params: PyTree) -> Leaves:
     copies = jax.tree.leaves(master)
     if len(copies) == len(narrow):  # A sync can leave copies of float32 parameters too.
         return copies
+    slots = jax.tree.leaves(master, is_leaf=lambda x: x is None)
+    if len(slots) == layout.treedef.num_leaves:  # A frozen parameter has no copy.
+        return [slots[i] for i in layout.positions]
     if sum(narrow) != len(copies):
         raise ValueError(
             f"params has {sum(narrow)} narrow leaves but state has {len(copies)} master copies. "
@@ -207,7 +210,10 @@ def sync_master_weights(state: T, params: PyTree) -> T:
       >>> float(params), round(float(jms.master_weights(state, params)), 6)
       (1.0, 1.001)
     """
+    return synced(state, params, adds_copies=True)
 
+
+def synced(state: T, params: PyTree, *, adds_copies: bool) -> T:
     def sync(guard: LossScaleState) -> LossScaleState:
         if is_bare(guard) or isinstance(guard.master, Master16):
             return guard
@@ -219,7 +225,8 @@ def sync_master_weights(state: T, params: PyTree) -> T:
         for i, (name, new, old) in enumerate(zip(layout.names, leaves, copies, strict=True)):
             if old is not None and jnp.shape(new) != old.shape:
                 raise ValueError(f"params: {name!r} has shape {jnp.shape(new)}, not {old.shape}.")
-            if old is not None or is_narrow(new) or (everywhere and _is_float32(new)):
+            needs_one = is_narrow(new) or (everywhere and _is_float32(new))
+            if old is not None or (adds_copies and needs_one):
                 copies[i] = _remainder(new, old) if has_remainders else jnp.array(new, jnp.float32)
         if has_remainders:
             return guard._replace(master=with_copies(guard.master, copies, layout))

@@ -10,7 +10,7 @@ from jmp_scale._autocast.api import autocast
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, widen
 from jmp_scale._scaling.gradients import value_and_scaled_grad
-from jmp_scale._scaling.master import sync_master_weights
+from jmp_scale._scaling.master import synced
 from jmp_scale._scaling.stats import stats
 from jmp_scale._scaling.transform import (
     apply_gradients,
@@ -134,9 +134,7 @@ def make_train_step(
                 "loss_fn, or use jmp_scale.flax.Optimizer."
             )
         stored = policy.cast_to_param(params)
-        opt_state: Any = tx.init(stored)
-        if opt_state.master is not None:
-            opt_state = sync_master_weights(opt_state, params)
+        opt_state = synced(tx.init(stored), params, adds_copies=False)
         return StepState(stored, opt_state, model_state)
 
     def step(state: StepState, *batch: PyTree) -> tuple[StepState, dict[str, Any]]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 import jmp_scale as jms
 from benchmarks import pretrained
@@ -146,6 +147,25 @@ def test_lora_learns_and_leaves_the_base_weights(model, text_file, tmp_path, cap
         train_only(*args, "--batch-size", 2)
 
 
+def test_lora_on_quantized_layers_learns_generates_and_merges(text_file, tmp_path, capsys):
+    args = "--lora", "--quantize", "nf4", "--text", text_file, "--length", 24, "--batch-size", 1
+    tuned, _ = run(*args, "--steps", 3, "--merge", tmp_path / "merged.safetensors")
+    output = capsys.readouterr().out
+    seen = losses(output)
+    assert seen[3] < seen[2] < seen[1] and "After 3 steps" in output
+    stored = tuned.layers.mlp.up_proj.base_module.kernel.get_value()
+    assert 8 * stored.nbytes < 4.2 * stored.size
+
+    merged = load_file(tmp_path / "merged.safetensors")
+    assert {x.dtype.name for x in merged.values()} == {"bfloat16"}
+    weights = {name.removeprefix("model."): x.astype(np.float32) for name, x in merged.items()}
+    tokens = np.arange(24)[None]
+    logits = lambda model: jax.jit(SmolLM2.__call__)(jms.dequantize(model), tokens)[0]
+    expected, untrained = logits(tuned), logits(train.quantized(example.SMALL, "nf4"))
+    merged_error = error(jax.jit(pretrained.smollm2_logits)(weights, tokens), expected)
+    assert merged_error < min(0.01, 0.2 * error(untrained, expected))
+
+
 def test_calibration_is_used_and_survives_a_resume(text_file, tmp_path, monkeypatch):
     # Calibration runs the model about a hundred times, so a narrow one stands in for the real one.
     tiny = Size(layers=1, vocabulary=2048, width=16, hidden=16, head_width=16, kv_heads=1)
@@ -183,6 +203,8 @@ def test_calibration_is_used_and_survives_a_resume(text_file, tmp_path, monkeypa
         ("--length 8", "--length needs --text"),
         ("--calibrate mixed", "--calibrate: invalid choice"),
         ("--target h1000", "--target: .*h100"),
+        ("--quantize nf4", "--quantize needs --lora"),
+        ("--lora --merge missing/file", "--merge must name a file"),
         ("--memory lots", "--memory: .*lots"),
         ("--text missing.txt", "--text: .*missing.txt"),
         ("--text text.txt", r"--text: The text has \d+ tokens, but one row needs 128"),

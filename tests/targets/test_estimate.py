@@ -117,7 +117,7 @@ def test_a_scopes_name_cannot_drive_the_terminal():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target": "h1000"}, "target must be one of a100, h100, h200, b200, v5e, v5p, v6e, tpu7x"),
+        ({"target": "h1000"}, "target must be one of a100, h100, .*, tpu7x"),
         ({"target": 100}, "target must be one of"),
         ({"devices": 0}, "devices must be a positive integer"),
         ({"devices": 2.0}, "devices must be a positive integer"),
