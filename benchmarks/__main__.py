@@ -15,6 +15,7 @@ NAMES = (
     "versus_expert",
     "budget",
     "frozen",
+    "sharded",
     "compiled",
     "formats",
     "attention",

@@ -62,17 +62,6 @@ def longest():
     show("longest: CausalLayer's gradient on one h100 (compiled, not run)", header, lines)
 
 
-def collectives():
-    lines = []
-    for name in TRANSFORMERS:
-        model = models.MODELS[name]()
-        fused = compiled.exchanges(compiled.sharded_step(model, "bfloat16", TARGET))
-        plain = compiled.exchanges(compiled.sharded_step(model, "bfloat16", TARGET, fuse="off"))
-        lines.append((name, *fused, *plain, verdict(fused[:1], plain[:1])))
-    header = ("model", "collectives", "their GiB", 'with fuse="off"', "their GiB", "none added")
-    show("collectives: a fully sharded step on 8 h100s (compiled, not run)", header, lines)
-
-
 def compile_seconds(model, contender, target):
     if target != "cpu":
         return compiled.timed_gradient(model, contender, target)[1]
@@ -95,7 +84,7 @@ def compile_time():
     show("compile_time: CPU seconds to trace, lower and compile a gradient", header, lines)
 
 
-PARTS = {part.__name__: part for part in (growth, longest, collectives, compile_time)}
+PARTS = {part.__name__: part for part in (growth, longest, compile_time)}
 
 
 def main(parts=tuple(PARTS)):

@@ -93,7 +93,7 @@ ROWS = {
     ],
     "remat": [Row("h100", name, "bfloat16", BY_HAND, remat=True) for name in TRANSFORMERS],
 }
-NAMES = ("cards", *ROWS, "guard", "sharded")
+NAMES = ("cards", *ROWS, "guard")
 CARDS = ("a100", "h100", "b200")
 
 
@@ -225,23 +225,9 @@ def sharded_step(model, contender, target, ways=8, **options):
     return jms.estimate(step, carry, batch, target=target, donate_argnums=0, devices=ways)
 
 
-def exchanges(report):
-    """How many collectives run, and their GiB."""
-    return sum(c.runs for c in report.collectives), sum(c.bytes for c in report.collectives) / GIB
-
-
-def sharded(names, build):
-    lines = []
-    for name in names:
-        contenders = ("float32", BY_HAND, "bfloat16")
-        reports = {c: sharded_step(build(name), c, "h100") for c in contenders}
-        for contender, report in reports.items():
-            over = pair(ratios(report, reports[BY_HAND]))
-            peak = report.peak_bytes / GIB
-            lines.append((name, contender, over, peak, *costs(report), *exchanges(report)))
-    header = ("model", "", "over by hand", "peak GiB", "temporary GiB", "moved GiB", "roofline ms")
-    title = "sharded: a fully sharded AdamW step, on each of 8 h100s (compiled, not run)"
-    show(title, (*header, "collectives", "their GiB"), lines)
+def exchanged(report):
+    """The bytes of the whole arrays that travel. A sum over the cards is a scatter and a gather."""
+    return sum(x.bytes * (2 if x.kind == "all-reduce" else 1) for x in report.collectives)
 
 
 def main(rows=NAMES, chosen=tuple(models.MODELS), small=False):
@@ -256,9 +242,6 @@ def main(rows=NAMES, chosen=tuple(models.MODELS), small=False):
             cards([model for model in ("Scanned", "ResNet") if model in chosen], build)
         elif name == "guard":
             guard(256 if small else 2048)
-        elif name == "sharded":
-            if picked := [model for model in TRANSFORMERS if model in chosen]:
-                sharded(picked, build)
         elif picked := [row for row in ROWS[name] if row.model in chosen]:
             compare(name, picked, build)
 

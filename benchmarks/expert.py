@@ -59,7 +59,7 @@ def _chunked_loss(x, head, labels):
 def _normed_stream(model, keep, p, x):
     if isinstance(model, llama.Llama1B):
         layer = _checkpointed(functools.partial(llama.layer, model.head_width, "cudnn"), keep)
-        return llama.rms_norm(jax.lax.scan(layer, x, p["layers"])[0], p["gain"])
+        return llama.rms_norm(jax.lax.scan(layer, model.sharded(x), p["layers"])[0], p["gain"])
     if isinstance(model, models.Scanned):
         return _norm(jax.lax.scan(_checkpointed(_layer, keep), x, p["blocks"])[0], p["RMSNorm_0"])
     for i in range(model.layers):

@@ -49,6 +49,11 @@ class Llama1B(Model):
     batch_size: int = 8
     context: int = 2048
     is_scanned: bool = True
+    stream: jax.P | None = None  # How the embedded tokens are sharded.
+
+    @nn.nowrap
+    def sharded(self, x):
+        return x if self.stream is None else jax.lax.with_sharding_constraint(x, self.stream)
 
     @nn.nowrap
     def batch(self):
@@ -67,7 +72,7 @@ class Llama1B(Model):
 
     @nn.compact
     def __call__(self, tokens):
-        x = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(tokens[:, :-1])
+        x = self.sharded(nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(tokens[:, :-1]))
         step = functools.partial(layer, self.head_width, None)
         step = jax.checkpoint(step) if self.remat else step
         if self.is_scanned:
@@ -87,3 +92,9 @@ class Llama8B(Llama1B):
     hidden: int = 14336
     batch_size: int = 1
     context: int = 8192
+
+
+class Llama70B(Llama8B):
+    layers: int = 80
+    width: int = 8192
+    hidden: int = 28672

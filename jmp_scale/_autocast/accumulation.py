@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._jaxpr import derivatives, primitives as p, walk
+from jmp_scale._jaxpr.meshes import is_sharded_lookup
 from jmp_scale._jaxpr.replay import bind
 from jmp_scale._jaxpr.walk import Atom, Eqn, Jaxpr, Value
 
@@ -25,7 +26,8 @@ def is_lookup(eqn: Eqn) -> bool:
 
 def holds_lookup(eqn: Eqn) -> bool:
     is_rewritable = walk.kind(eqn) in p.BODY_PARAMS.keys() - p.CUSTOM_RULES
-    return is_lookup(eqn) or (is_rewritable and any(map(_body_holds_lookup, walk.bodies(eqn))))
+    is_inside = is_rewritable and any(map(_body_holds_lookup, walk.bodies(eqn)))
+    return is_inside or is_lookup(eqn) or is_sharded_lookup(eqn)
 
 
 @walk.per_jaxpr

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import jax
 
-from jmp_scale._autocast import accumulation, custom_rules
+from jmp_scale._autocast import accumulation, custom_rules, embeddings
 from jmp_scale._autocast.origins import Place
 from jmp_scale._autocast.plan import Body, Call, Lookup, plan_body
 from jmp_scale._autocast.rules import FULL_PRECISION
@@ -99,7 +99,7 @@ def _run_equation(body: Body, context: _Context, eqn: Eqn, args: list[Value]) ->
     if isinstance(step, Site):
         return _run_site(step, args, context.settings)
     if isinstance(step, Lookup):
-        return [accumulation.look_up(eqn, *args)]
+        return [(embeddings if step.travels_narrow else accumulation).look_up(eqn, *args)]
     if isinstance(step, Call) and walk.kind(eqn) in p.BODY_PARAMS:
         return _run_call(step, args, context)
     if patterns.is_logsumexp(eqn):

@@ -141,8 +141,12 @@ class Planner:
         return budget.with_choices(fused, choices)
 
     def _batch_tiles(self) -> list[int]:
-        """Divisors of the batch, each at least twice the one before."""
+        """Divisors of the batch, each at least twice the one before. No tile cuts across shards."""
         found, count = [1], self.examples.count if self.examples else 1
+        devices = max(
+            (_automatic_devices(aval_of(v)) for v in opened(self.jaxpr).invars), default=1
+        )
+        count //= math.gcd(count, devices)
         for tiles in range(2, min(count, _MOST_BATCH_TILES) + 1):
             if count % tiles == 0 and tiles >= 2 * found[-1]:
                 found.append(tiles)

@@ -19,6 +19,7 @@ from jmp_scale._fusion.inputs import Frame
 from jmp_scale._fusion.search import UNTOUCHED, Options, Runner
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.flat import Path
+from jmp_scale._jaxpr.meshes import is_sharded_lookup
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, opened
 from jmp_scale._matmul.ops import kernels
 from jmp_scale._matmul.primitive import holds_matmul, matmul_p
@@ -32,13 +33,14 @@ _NARROW_KERNEL = "Pallas kernel with narrow inputs"
 
 @dataclasses.dataclass(frozen=True)
 class Lookup:
-    """A gather from a narrow table, whose gradient is to be summed in float32."""
+    """A gather from a table whose gradient is summed in float32, and may travel in bfloat16."""
 
     eqn: Eqn
+    travels_narrow: bool
 
     @property
     def key(self) -> Hashable:
-        return self.eqn
+        return self.eqn, self.travels_narrow
 
     def sites(self) -> Iterator[Site]:
         yield from ()
@@ -148,9 +150,11 @@ def plan_body(
             shares_number=at.shares_number or origins.has_one_number(eqn),
         )
         number += 0 if at.shares_number else origins.numbers_in(eqn)
-        if accumulation.is_lookup(eqn):
-            if not isinstance(place.origins[0], Kind):  # An activation is no table.
-                steps[eqn] = Lookup(eqn)
+        if walk.kind(eqn) == p.GATHER:
+            travels = is_sharded_lookup(eqn) and rules.may_round_table(place, settings)
+            is_table = not isinstance(place.origins[0], Kind)  # An activation is none.
+            if travels or (is_table and accumulation.is_lookup(eqn)):
+                steps[eqn] = Lookup(eqn, travels)
         elif walk.bodies(eqn):
             steps[eqn] = _plan_call(frame, eqn, place, settings, repeats, hidden_in, reasons)
         else:

@@ -9,6 +9,7 @@ from jax import lax
 from jmp_scale._autocast.origins import Kind, Leaf, Origin, Place
 from jmp_scale._autocast.settings import Passes, Settings
 from jmp_scale._common.trees import path_matches
+from jmp_scale._fusion.search import UNTOUCHED
 from jmp_scale._jaxpr import primitives as p
 from jmp_scale._jaxpr.walk import Eqn, aval_of
 from jmp_scale._matmul.ops import OPERATIONS
@@ -109,6 +110,15 @@ def _by_policy(eqn: Eqn, place: Place, settings: Settings, written: Recipe | Non
     if recipe.forward.bytes == 1 and (obstacle := _unfit_for_8_bits(eqn, place, recipe)):
         return Decision(written, ALREADY_REDUCED) if written else _widened(recipe, obstacle)
     return Decision(recipe, "policy")
+
+
+def may_round_table(place: Place, settings: Settings) -> bool:
+    """Whether a lookup reads a weight that the policy, with nothing against it, has in bfloat16."""
+    patterns = (*settings.exempt, *(pattern for pattern, _ in settings.overrides))
+    is_named = any(place.matches(x) for x in patterns if x != place.label)
+    is_free = not is_named and FULL_PRECISION not in place.scope and settings.fuse != UNTOUCHED
+    is_bfloat16 = settings.recipe is not None and settings.recipe.in_16_bits().element == "bfloat16"
+    return is_free and is_bfloat16 and isinstance(place.origins[0], Leaf)
 
 
 def _widened(recipe: Recipe, obstacle: str) -> Decision:

@@ -5,7 +5,7 @@ import math
 
 from jmp_scale._jaxpr import primitives as p
 from jmp_scale._jaxpr.picks import Pick
-from jmp_scale._jaxpr.walk import Atom, Eqn, aval_of
+from jmp_scale._jaxpr.walk import Eqn, aval_of
 from jmp_scale._kernels.tiles import Axis, Shape, Tiling
 from jmp_scale._matmul.ops import dot
 
@@ -15,11 +15,6 @@ _LOOKUP = "it goes through gather"
 
 class UnfusableError(Exception):
     """A region cannot be fused. The message says why, and is shown in the plan."""
-
-
-def check_unsharded(atom: Atom, tiling: Tiling) -> None:
-    if any(axis and aval_of(atom).sharding.spec[axis.index] for axis in tiling):
-        raise UnfusableError("its rows or keys are sharded")
 
 
 def apart(tiling: Tiling) -> Tiling:

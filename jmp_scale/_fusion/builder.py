@@ -58,7 +58,6 @@ class Builder:
         return len(self.nodes) - 1
 
     def _input(self, atom: Atom, tiling: Tiling) -> int:
-        axes.check_unsharded(atom, tiling)
         self.inputs.append(atom)
         return self._add(Input(len(self.inputs) - 1), atom, tiling)
 

@@ -13,6 +13,7 @@ from jmp_scale._fusion.candidates import Candidate
 from jmp_scale._fusion.graph import graph_of, replaced
 from jmp_scale._fusion.inputs import Frame
 from jmp_scale._fusion.search import UNTOUCHED, Choice, Dot, Options, Runner, Search
+from jmp_scale._jaxpr.meshes import mesh_of
 from jmp_scale._jaxpr.walk import Aval, Eqn, Jaxpr, aval_of, opened
 from jmp_scale._kernels.primitive import fused_p
 
@@ -38,7 +39,7 @@ class FusedBody(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _result_types(runner: Runner, given: tuple[Aval, ...]) -> list[Aval]:
-    mesh = max((aval.sharding.mesh for aval in given), key=lambda mesh: mesh.size)
+    mesh = mesh_of(given)
     named = [(name, mesh.shape[name]) for name in mesh.manual_axes]
     is_typed = mesh.manual_axes or mesh.explicit_axes
     with jax.sharding.use_abstract_mesh(mesh) if is_typed else contextlib.nullcontext():

@@ -78,16 +78,19 @@ def fusion_of(
     extra = () if summed is None else (Tiling(),)
     block = blocking.block
     sums: tuple[Tiling, ...] = ()
+    results = [program.nodes[i] for i in program.outputs]
+    shardings = [node.aval.sharding for node in results]
     if block and kernels:
+        shardings += [program.nodes[block.softmax.shift].aval.sharding] * 2
         block = dataclasses.replace(block, gives_sums=True)
         sums = (Tiling(program.nodes[block.softmax.logits].tiling.row),) * 2
-    results = [program.nodes[i] for i in program.outputs]
     schedule = Schedule(
         block=block or program,
         groups=blocking.groups,
         inputs=(*(Tiling(*map(whole, tiling)) for tiling in given), *extra),
         outputs=(*(node.tiling for node in results), *sums),
         rounded=tuple(_rounded(program, i) for i in range(len(given) + len(extra))),
+        shardings=tuple(shardings),
         kernels=kernels,
         sums=len(sums),
     )

@@ -14,6 +14,7 @@ from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.standard import StandardAttention
 from jmp_scale._fusion.terms import Term
 from jmp_scale._jaxpr.lowering import is_local
+from jmp_scale._jaxpr.meshes import mesh_of
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels import cudnn, partition, splash, stand_in
 from jmp_scale._kernels.flash import Core, Kept, Operands
@@ -82,10 +83,13 @@ class SplashKernel:
             raise UnfusableError(f"its heads' width is not one of {splash.WIDTHS}")
 
     def lower(self, context: mlir.LoweringRuleContext, fun: Compute, *args: Value) -> Value | None:
-        """XLA cannot partition a Pallas kernel, so each device must have its own operands."""
-        if _in_checked_shard_map() or not is_local(context):
+        """XLA cannot partition a Pallas kernel, so each device must get its own operands."""
+        batch, _, heads, _ = self.standard.layouts.operands[1].shape
+        mesh = mesh_of(context.avals_in)  # type: ignore[arg-type]
+        split = () if is_local(context) else splash.split_of(mesh, batch, heads)
+        if _in_checked_shard_map() or split is None:
             return None
-        core = splash.Splash(self.standard.logits.scale, self.standard.logits.cap)
+        core = splash.Splash(self.standard.logits.scale, self.standard.logits.cap, split)
         attend = functools.partial(_attend, self.standard, lambda _: core)
         with splash.default_settings():
             return mlir.lower_fun(functools.partial(fun, attend))(context, *args)
@@ -129,28 +133,32 @@ class CudnnKernel:
     def _check_card(self) -> None:
         """Asks JAX and the attached card, so that the plan can say why they refuse."""
         types = [node.aval for node in self.standard.program.inputs]
+        mesh = mesh_of(types)
         try:
             cudnn.check_card()
-            jax.make_jaxpr(lambda *inputs: self._attend()(inputs, ()))(*types)
+            if not mesh.explicit_axes and not mesh.manual_axes:  # Or only lowering can tell.
+                jax.make_jaxpr(lambda *inputs: self._attend()(inputs, ()))(*types)
         except cudnn.REFUSALS as error:
             raise UnfusableError(str(error).partition("\n")[0]) from error
 
     def _attend(self) -> Attend:
-        core = functools.partial(
-            cudnn.Cudnn, stand_in.cudnn_attention(), self.standard.logits.scale
-        )
+        scale, spec = self.standard.logits.scale, self.standard.explicit_spec
+        core = functools.partial(cudnn.Cudnn, stand_in.cudnn_attention(), scale, spec)
         return functools.partial(_attend, self.standard, core)
 
     def lower(self, context: mlir.LoweringRuleContext, fun: Compute, *args: Value) -> Value | None:
         """An exported program may run on any card, and JAX does not export cuDNN's calls."""
         module = context.module_context
         is_portable = module.lowering_parameters.for_export or len(module.platforms) > 1
-        if is_portable or _in_checked_shard_map():
+        if is_portable:
             return None
+        # In a checked `shard_map`, JAX refuses a gradient that varies where its operand does not.
+        mismatches = (TypeError,) if _in_checked_shard_map() else ()
         try:
             cudnn.check_card()
-            context = partition.with_devices(context)
+            if self.standard.explicit_spec is None:
+                context = partition.with_devices(context)
             traced = jax.make_jaxpr(functools.partial(fun, self._attend()))(*context.avals_in)
-        except cudnn.REFUSALS:
+        except (*cudnn.REFUSALS, *mismatches):
             return None
         return mlir.lower_fun(jax.extend.core.jaxpr_as_fun(traced))(context, *args)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.program import Input, Node, Program
-from jmp_scale._jaxpr.walk import Value
+from jmp_scale._jaxpr.walk import Aval, Value
 from jmp_scale._kernels.tiles import Span, Tile
 
 _ONE_ELEMENT = Tile(Span(0, 1), Span(0, 1))
@@ -26,6 +27,15 @@ class Layout(NamedTuple):
 
     def undo(self, x: Value, shape: Sequence[int]) -> Value:
         return x.reshape([shape[i] for i in self.order]).transpose(np.argsort(self.order))
+
+    def spec_of(self, x: Aval) -> jax.P:
+        """The explicit mesh axes of each of the four axes."""
+        names: list[tuple[str, ...]] = [()] * len(self.shape)
+        for place, i in enumerate(self.order):
+            before = math.prod(x.shape[j] for j in self.order[:place])
+            into = min(sum(math.prod(self.shape[: n + 1]) <= before for n in range(4)), 3)
+            names[into] += tuple(jax.tree.leaves(x.sharding.spec[i]))
+        return jax.P(*(each or None for each in names))
 
     def for_each_row(self) -> "Layout":
         """From the layout of the logits, that of a sum over their keys."""

@@ -14,6 +14,7 @@ from jmp_scale._fusion.graph import Graph
 from jmp_scale._fusion.program import Program
 from jmp_scale._fusion.search import Choice, Dot, Search, longest_axis
 from jmp_scale._fusion.skipping import Blocking
+from jmp_scale._jaxpr.meshes import device_count, mesh_of
 from jmp_scale._jaxpr.walk import Atom, Var, aval_of, is_var, size
 from jmp_scale._kernels.blocks import Group, in_groups
 from jmp_scale._kernels.tiles import Tiling
@@ -37,8 +38,7 @@ def _row_count(graph: Graph, found: region.Region) -> int:
 
 def _devices(head: Dot) -> int:
     """How many devices share the head's work, as far as its types tell."""
-    mesh = max((aval_of(x).sharding.mesh for x in head.eqn.invars), key=lambda mesh: mesh.size)
-    return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    return device_count(mesh_of(list(map(aval_of, head.eqn.invars))))
 
 
 def _chunk_count(head: Dot) -> int:
@@ -47,6 +47,9 @@ def _chunk_count(head: Dot) -> int:
     count = 2 ** round(math.log2(max(tokens / _devices(head) / _CHUNK_ROWS, _LEAST_CHUNKS)))
     if _devices(head) == 1:
         return count
+    # From the third chunk on, XLA holds a second whole gradient of the head.
+    if tokens / _devices(head) <= 2 * dot.sizes(head.eqn).depth:
+        count = 2
     # XLA gathers the smaller of a chunk and the head. If that is the head for all the tokens
     # together, it must be for each chunk too.
     classes = size(head.eqn.outvars[0]) / tokens

@@ -6,6 +6,7 @@ A program is plain data. Layers that are alike give equal programs, which JAX th
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -120,11 +121,22 @@ def resized(
     return changes
 
 
+def _for_this_mesh(params: Params) -> Params:
+    """A region that was written on explicit axes runs on automatic ones, and names no sharding."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes or not mesh.auto_axes:
+        return params
+    is_explicit = lambda x: isinstance(x, jax.NamedSharding) and x.mesh.explicit_axes
+    return tuple((key, None if is_explicit(value) else value) for key, value in params)
+
+
 def run_node(node: Node, tile: Tile, args: list[Value]) -> Value:
-    op, params, shape = node.op, dict(node.params), node.shape(tile)
+    op, params, shape = node.op, dict(_for_this_mesh(node.params)), node.shape(tile)
     if isinstance(op, Scalar):
         return op.value(node.aval)
     if isinstance(op, Spec):
+        if isinstance(op.op, Forward):
+            op = dataclasses.replace(op, op=Forward(op.op.primitive, _for_this_mesh(op.op.params)))
         return scaled.multiply(op, *args).astype(node.aval.dtype)
     if isinstance(op, Pick):
         return op(args[0], args[1]).reshape(shape)

@@ -43,9 +43,7 @@ def result_tiling(graph: Graph, eqn: Eqn, known: Mapping[Var, Tiling]) -> Tiling
         if len(moved) > 1:
             raise UnfusableError(axes.MIXED)
         found.append(moved.pop() if moved else None)
-    result = axes.apart(Tiling(*found))
-    axes.check_unsharded(eqn.outvars[0], result)
-    return result
+    return axes.apart(Tiling(*found))
 
 
 def _follow(graph: Graph, seeds: Mapping[Eqn, Tiling]) -> dict[Var, Tiling]:
@@ -82,10 +80,9 @@ def _follow(graph: Graph, seeds: Mapping[Eqn, Tiling]) -> dict[Var, Tiling]:
 
 def find(graph: Graph, seeds: Mapping[Eqn, Tiling]) -> Region:
     """Follows the results of matmuls, each with its tiling, for as long as they have the keys."""
-    for eqn, tiling in seeds.items():
+    for eqn in seeds:
         if not all(isinstance(n, int) for n in aval_of(eqn.outvars[0]).shape):
             raise UnfusableError("its shape is symbolic")
-        axes.check_unsharded(eqn.outvars[0], tiling)
     tilings = _follow(graph, seeds)
     read = lambda var: [v for v in graph.producers[var].invars if is_var(v) and v in tilings]
     large = (var for var in tilings if any(tilings[v].key for v in (var, *read(var))))

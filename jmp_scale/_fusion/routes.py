@@ -28,14 +28,9 @@ def _kernels(
     """The kernels that can run a region, and what the plan says of them."""
     if options.fuse == "portable":
         return (), ""
-    types = [node.aval for node in program.inputs]
     try:
         if options.recompute == "off":
             raise UnfusableError("recompute='off' keeps the weights")
-        if any(aval.sharding.mesh.explicit_axes for aval in types):
-            raise UnfusableError("its mesh has explicit axes")
-        if any(aval.manual_axis_type.varying for aval in types):
-            raise UnfusableError("its shard_map needs check_vma=False")
         standard = recognize(program, inputs)
     except UnfusableError as error:
         return (), f", no kernel: {error}"

@@ -48,6 +48,12 @@ class StandardAttention:
         _, k, v = self.layouts.operands
         return k.shape[3], v.shape[3]
 
+    @property
+    def explicit_spec(self) -> jax.P | None:
+        """How the kernel's queries are sharded, on a mesh with explicit axes."""
+        q = self.program.inputs[self.layouts.positions[0]].aval
+        return self.layouts.operands[0].spec_of(q) if q.sharding.mesh.explicit_axes else None
+
     def flash(self, core: Core) -> Flash:
         found = self.logits
         may_be_empty = bool(found.conditions) or found.band.has_empty_rows

@@ -91,11 +91,13 @@ class Cudnn:
     Attributes:
       attention: `jax.nn.dot_product_attention` on cuDNN.
       scale: The factor of the scores.
+      spec: How the queries are sharded, or None if only the partitioner knows.
       learns_bias: Whether the bias needs its gradient.
     """
 
     attention: Attention
     scale: float
+    spec: jax.P | None = None
     learns_bias: bool = False
 
     def _passes(self, window: Window, names: Sequence[str], *args: Value) -> Passes:
@@ -123,7 +125,7 @@ class Cudnn:
     def forward(self, x: Operands, mask: Mask) -> tuple[jax.Array, jax.Array]:
         passes, args, axes = self._arguments(x, mask)
         run = lambda *args: passes(*args).forward()
-        result, sums = partition.call(run, args, axes, [(QUERIES, None), (SUMS, None)])
+        result, sums = partition.call(run, args, axes, [(QUERIES, None), (SUMS, None)], self.spec)
         return _cut_like(result, (*x.q.shape[:3], x.v.shape[3])), sums[..., : x.q.shape[1]]
 
     def backward(
@@ -135,7 +137,7 @@ class Cudnn:
         run = lambda *args: passes(*args[:-3]).backward(*args[-3:])
         like = [(own, i) for i, own in enumerate(axes[: 4 if self.learns_bias else 3])]
         found = partition.call(
-            run, [*args, result, sums, cotangent], [*axes, QUERIES, SUMS, QUERIES], like
+            run, [*args, result, sums, cotangent], [*axes, QUERIES, SUMS, QUERIES], like, self.spec
         )
         q, k, v = (_cut_like(grad, y.shape) for grad, y in zip(found, x[:3], strict=False))  # type: ignore[union-attr]
         if mask.lengths is not None and LENGTHS in axes:  # The kernel may not write the rest.

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jmp_scale._common.trees import is_inexact
 from jmp_scale._jaxpr.derivatives import nonzero, with_zeros
 from jmp_scale._jaxpr.lowering import is_local
+from jmp_scale._jaxpr.meshes import automatically
 from jmp_scale._jaxpr.walk import Aval, Value
 from jmp_scale._kernels.blocks import over_blocks
 from jmp_scale._kernels.schedule import Call, Mode, Schedule, compute, prepare
@@ -137,7 +138,8 @@ def run(schedule: Schedule, inputs: Sequence[Value], recompute: bool) -> list[Va
     count = len(schedule.outputs) - schedule.sums
     if not recompute:
         tilings = schedule.inputs, schedule.outputs
-        return over_blocks(schedule.block, schedule.groups, list(inputs), *tilings)[:count]
+        blocks = lambda *args: over_blocks(schedule.block, schedule.groups, list(args), *tilings)
+        return list(automatically(blocks, lambda: schedule.shardings)(*inputs))[:count]
 
     @jax.custom_jvp
     def region(*args: Value) -> list[Value]:

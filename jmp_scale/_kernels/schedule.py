@@ -9,6 +9,7 @@ import jax
 from jax import lax
 from jax.interpreters import ad, mlir
 
+from jmp_scale._jaxpr.meshes import automatically, device_count
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels.blocks import Group, over_blocks
 from jmp_scale._kernels.tiles import Tile, Tiling
@@ -20,7 +21,7 @@ from jmp_scale._matmul.spec import Spec
 # Gives a region's results from its inputs, and from those results if they were kept. Only the
 # derivative then costs anything.
 Attend = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
-Compute = Callable[..., list[Value]]  # Takes an `Attend`, and then the primitive's operands.
+Compute = Callable[..., Sequence[Value]]  # Takes an `Attend`, and the primitive's operands.
 
 
 class Kernel(Protocol):
@@ -44,6 +45,7 @@ class Schedule:
       outputs: The tiling of each result.
       rounded: For each input that can be rounded once for all blocks, the matmul that reads it
         and which operand it is.
+      shardings: Those of the results, which count on a mesh with explicit axes.
       kernels: What some platforms run instead.
       spread: What runs instead on several devices. XLA gathers a sharded weight, and
         reduces its gradient, in each trip of a loop, but only once for unrolled blocks.
@@ -58,6 +60,7 @@ class Schedule:
     inputs: tuple[Tiling, ...]
     outputs: tuple[Tiling, ...]
     rounded: tuple[tuple[Spec, int] | None, ...]
+    shardings: tuple[jax.NamedSharding, ...]
     kernels: tuple[Kernel, ...] = ()
     spread: "Schedule | None" = None
     sums: int = 0
@@ -172,8 +175,37 @@ def _in_result_dtype(grad: Value, consumer: tuple[Spec, int] | None) -> Value:
     return grad.astype(spec.recipe.product(spec.roles[side]).result)
 
 
+def _result_shardings(call: Call, args: Sequence[Value]) -> list[jax.NamedSharding]:
+    given = [jax.typeof(x).sharding for x in args]
+    mapped = []  # From the outermost vmap in.
+    for depth, level in reversed(list(enumerate(call.mapped))):
+        i = level.index(True)
+        mapped.append(given[i].spec[sum(outer[i] for outer in call.mapped[depth + 1 :])])
+    results = [x.update(spec=jax.P(*mapped, *x.spec)) for x in call.schedule.shardings]
+    if call.mode is Mode.TANGENT:
+        return [results[i] for i in call.inexact]
+    gradients = given[call.saved : call.saved + len(call.live)]
+    return [*(() if call.mode is Mode.BACKWARD else results), *gradients]
+
+
 def compute(
     *args: Value, call: Call, kernel: Attend | None = None, is_spread: bool = False
+) -> Sequence[Value]:
+    run = lambda *args: _compute(args, call, kernel, is_spread)
+    return automatically(run, lambda: _result_shardings(call, args))(*args)
+
+
+def _whole(x: Value, tiling: Tiling) -> Value:
+    """Gathers any sharded rows and keys once. XLA would gather them for each block."""
+    mesh, cut = jax.typeof(x).sharding.mesh, [axis.index for axis in tiling if axis]
+    if not cut or device_count(mesh) == 1:
+        return x
+    spec = jax.P(*(None if i in cut else jax.P.UNCONSTRAINED for i in range(x.ndim)))
+    return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
+
+
+def _compute(
+    args: Sequence[Value], call: Call, kernel: Attend | None, is_spread: bool
 ) -> list[Value]:
     count = len(call.schedule.inputs) - call.schedule.kept
     if kernel:
@@ -184,6 +216,8 @@ def compute(
     on_tile = lambda tile: lambda xs: call.schedule.block(tile, xs[:count])
     block = lambda tile, parts: _on_block(call, on_tile(tile), parts)
     inputs, outputs = call.tilings()
+    if not is_spread and not call.schedule.spread:
+        args = list(map(_whole, args, inputs))
     gives_gradients = call.mode in (Mode.BACKWARD, Mode.BOTH)
     gradients = range(len(outputs) - len(call.live), len(outputs)) if gives_gradients else ()
     free = gradients if is_spread or any(call.scaled) else ()

@@ -210,7 +210,8 @@ def _split(graph: Graph, seeds: dict[Var, Axis | None], count: int) -> Examples:
                 before.append(eqn)
                 continue
             axis, needs = _step(graph, eqn, found)
-            axes.check_unsharded(eqn.outvars[0], Tiling(axis))
+            if axis and aval_of(eqn.outvars[0]).sharding.spec[axis.index]:
+                raise UnfusableError("its examples are sharded")
         except UnfusableError:
             after.append(eqn)
             late.update(eqn.outvars)

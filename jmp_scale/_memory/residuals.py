@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scale._jaxpr import primitives as p, walk
+from jmp_scale._jaxpr.meshes import is_sharded_lookup
 from jmp_scale._jaxpr.slices import free_variables, needed_for
 from jmp_scale._jaxpr.walk import Atom, Eqn, Var, is_var, nbytes, size
 from jmp_scale._matmul.primitive import by_operand, matmul_p
@@ -108,7 +109,7 @@ def _compares_floats(eqn: Eqn) -> bool:
     return is_comparison and jnp.issubdtype(walk.aval_of(eqn.invars[0]).dtype, jnp.inexact)
 
 
-def _is_mean_square(eqn: Eqn, producers: Mapping[Var, Eqn]) -> bool:
+def is_mean_square(eqn: Eqn, producers: Mapping[Var, Eqn]) -> bool:
     """Whether this sums squares along the last axis, as a normalization does.
 
     The backward pass reduces the same rows in any case. Where the sum is not saved, XLA reads them
@@ -143,9 +144,11 @@ def _recomputable(eqns: Sequence[Eqn], weights: set[Var], keeping: Keeping) -> l
         if is_chosen or (is_layer and walk.kind(eqn) in _POOLS):
             found.append(eqn)
             continue
-        if eqn in matmuls or (_is_mean_square(eqn, producers) and not is_scaled):
+        if eqn in matmuls or (is_mean_square(eqn, producers) and not is_scaled):
             found.append(eqn)
         if not _is_fusible(eqn) or _is_kept_by_name(eqn, keeping) or _compares_floats(eqn):
+            continue
+        if is_sharded_lookup(eqn):  # Its table would be gathered again.
             continue
         elements = max(map(size, eqn.outvars), default=0)
         read: dict[Var, float] = {}

@@ -22,7 +22,7 @@ from jmp_scale._jaxpr.patterns import Producers
 from jmp_scale._jaxpr.replay import Env, bind, checkpointed
 from jmp_scale._jaxpr.slices import free_variables, needed_for, split_dependent
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, Var, is_var, opened
-from jmp_scale._memory import broadcasts, masks, residuals
+from jmp_scale._memory import broadcasts, masks, residuals, sharded
 from jmp_scale._memory.residuals import Keeping
 from jmp_scale._memory.siblings import Siblings
 
@@ -170,11 +170,20 @@ def _run_linearized(
 
     needed = [v for v in free_variables(linear) if v not in linear_vars]
     resident = {inner.invars[i] for i in options.resident}
-    saved = residuals.choose(forward, needed, resident, options.keeping, options.prevents_cse)
+    keeping, is_in_loop = options.keeping, options.prevents_cse
+    is_default = keeping.recompute == "elementwise" and not any(
+        map(residuals.is_recomputed, forward)
+    )
+    gathered = sharded.kept_gathered(forward, resident) if is_default and not is_in_loop else set()
+    saved = residuals.choose(forward, needed, resident - gathered, keeping, is_in_loop)
     recomputed = needed_for(forward, needed, known=saved)
     env.run(needed_for(forward, [*results, *saved]))
     packed = {v: axis for v in saved if (axis := masks.packed_axis(v)) is not None}
     stored = [masks.pack(env[v], packed[v]) if v in packed else env[v] for v in saved]
+    is_bfloat16 = keeping.recipe is not None and keeping.recipe.in_16_bits().element == "bfloat16"
+    streams = [v for v in saved if v in inner.invars and v not in resident and is_bfloat16]
+    rounded = sharded.rounded_streams(streams, recomputed)
+    stored = cast(stored, [i for i, v in enumerate(saved) if v in rounded], jnp.bfloat16)
     is_layer = any(map(residuals.is_recomputed, recomputed))
     # Such work must not start before the backward pass gets to it.
     waits = is_layer and not options.prevents_cse
@@ -194,6 +203,7 @@ def _run_linearized(
         for var in () if options.prevents_cse or waits else held:
             env[var] = lax.optimization_barrier(env[var]) if walk.size(var) > 1 else env[var]
         env.update((v, masks.unpack(env[v], axis)) for v, axis in packed.items())
+        env.update((v, env[v].astype(jnp.float32)) for v in saved if v in rounded)
         env.run(recomputed)
         _run_linear(env, linear, linear_vars, {v: e for e in eqns for v in e.outvars})
         return env.read(tangents_out.values())

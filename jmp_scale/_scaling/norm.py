@@ -24,7 +24,7 @@ def varying_axes(x: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def _is_tracked(axis: Hashable) -> bool:
+def is_tracked(axis: Hashable) -> bool:
     """False under `pmap`, `vmap` and `check_vma=False`, where types do not show what varies."""
     return bool(varying_axes(lax.axis_index(axis)))
 
@@ -92,7 +92,7 @@ class Shards(NamedTuple):
                     f"average first: jax.lax.pmean(grads, {unnamed[0]!r})."
                 )
         manual = jax.sharding.get_abstract_mesh().manual_axes
-        return cls(named, tuple(a for a in manual if a not in named and not _is_tracked(a)))
+        return cls(named, tuple(a for a in manual if a not in named and not is_tracked(a)))
 
     def squared_norms(self, leaves: Sequence[jax.Array]) -> jax.Array:
         return self.per_leaf(_squared_norm, leaves)
@@ -108,7 +108,7 @@ class Shards(NamedTuple):
         order = np.concatenate(batches, dtype=np.int32)
         if np.any(np.diff(order) != 1):
             sums = sums[np.argsort(order).astype(np.int32)]
-        tracked = [axis for axis in self.named if _is_tracked(axis)]
+        tracked = [axis for axis in self.named if is_tracked(axis)]
         if not tracked:
             return sums
         copies = [

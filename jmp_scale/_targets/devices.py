@@ -22,6 +22,8 @@ class Rates:
     link: float
     operations: Mapping[str, float]
     host: float = 50 * _GIGA  # PCIe 5, less its overhead.
+    network: float = 50 * _GIGA  # Between hosts, each device has a card of 400 Gbit/s.
+    per_host: int = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +76,8 @@ def _gpu_rates(memory: float, link: float, half: float, **teraflops: float) -> R
 
 def _tpu_rates(memory: float, link: float, half: float, **teraflops: float) -> Rates:
     # At the highest precision, a float32 product takes six bfloat16 passes.
-    return _rates(memory, link, bfloat16=half, float32=half / 6, **teraflops)
+    rates = _rates(memory, link, bfloat16=half, float32=half / 6, **teraflops)
+    return dataclasses.replace(rates, per_host=2**16)  # The links of a slice span its hosts.
 
 
 _HOPPER = _gpu_rates(3350, 450, 989, int8=1979, float8=1979, float32=67, float64=67)
@@ -85,7 +88,8 @@ _BLACKWELL = _gpu_rates(
 
 
 def _on_pcie(generation: int, rates: Rates) -> Rates:
-    return dataclasses.replace(rates, host=rates.host / 2 ** (5 - generation))
+    rate = rates.host / 2 ** (5 - generation)
+    return dataclasses.replace(rates, host=rate, network=rate)
 
 
 _AMPERE = _on_pcie(4, _gpu_rates(2039, 300, 312, int8=624, float32=19.5, float64=19.5))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from jmp_scale._targets import links
 from jmp_scale._targets.devices import Target
 from jmp_scale._targets.hlo import Instruction, Module, bits
 from jmp_scale._targets.products import Product, family, xla_product
@@ -12,8 +13,8 @@ _COLLECTIVES = ("all-", "ragged-all-", "reduce-scatter", "collective-")
 
 
 class Reader:
-    def __init__(self, module: Module, target: Target) -> None:
-        self.module, self.rates = module, target.rates
+    def __init__(self, module: Module, target: Target, devices: int = 1) -> None:
+        self.module, self.rates, self.devices = module, target.rates, devices
 
     def product(self, op: Instruction) -> Product | None:
         """The matmul or convolution that an instruction is, if any."""
@@ -47,14 +48,11 @@ class Reader:
             return None
         peaks = self.rates.operations
         computing = sum(flops / peaks.get(unit, peaks["float32"]) for unit, flops in self.work(op))
-        # An all-reduce is a reduce-scatter and then an all-gather.
-        sent = sum(
-            payload(x) * (2 if x.opcode.startswith("all-reduce") else 1)
+        sending = sum(
+            links.seconds(x.opcode, payload(x), links.first_group(x, self.devices), self.rates)
             for x in self.collectives(op)
         )
-        return max(
-            self.main_memory_bytes(op) / self.rates.memory, computing, sent / self.rates.link
-        )
+        return max(self.main_memory_bytes(op) / self.rates.memory, computing, sending)
 
     def main_memory_bytes(self, op: Instruction) -> int:
         """The part of `bytes_moved` that does not stay in memory on the chip."""

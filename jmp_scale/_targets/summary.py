@@ -31,7 +31,7 @@ def summarize(
     host_bytes: int = 0,
 ) -> Estimate:
     """Reads a program's HLO `text`. The rest is what its compiler said of it."""
-    reader = _READERS.get(target.platform, Reader)(Module(text), target)
+    reader = _READERS.get(target.platform, Reader)(Module(text), target, devices)
     schedule = schedule_of(reader.module, reader.bytes_moved)
     kernels = [_kernel(reader, launch) for launch in schedule.launches if launch.counted]
     repeated = [kernel for kernel in kernels if ".remat" in kernel.name]  # XLA's name for a copy.

@@ -17,6 +17,7 @@ from jmp_scale._scaling.transform import (
     keep_model_state_if_finite,
     with_loss_scale,
 )
+from jmp_scale._training import replicas
 from jmp_scale._training.config import Config, policy_of, scale_of
 from jmp_scale._training.widening import widen_per_layer
 
@@ -139,10 +140,10 @@ def make_train_step(
 
     def step(state: StepState, *batch: PyTree) -> tuple[StepState, dict[str, Any]]:
         stateful = state.model_state is not None
-        count = 1 + stateful + has_aux
+        count, given = 1 + stateful + has_aux, [state.model_state] if stateful else []
 
         def loss_and_rest(params: PyTree) -> tuple[jax.Array, tuple[PyTree, ...]]:
-            out = mixed(params, *[state.model_state] * stateful, *batch)
+            out = mixed(params, *given, *batch)
             out = out if isinstance(out, tuple) else (out,)
             if len(out) != count:
                 names = ", ".join(["loss", *["model_state"] * stateful, *["aux"] * has_aux])
@@ -154,6 +155,7 @@ def make_train_step(
         # Narrow parameters are widened first, so that the model and its gradients are float32.
         grad = value_and_scaled_grad(loss_and_rest, state.opt_state, has_aux=True)
         at = state.params if narrow_gradients else jax.tree.map(widen, state.params)
+        replicas.check(config.axis_name, loss_and_rest, at)
         (loss, rest), grads = grad(at)
         params, opt_state = apply_gradients(tx, grads, state.opt_state, state.params)
         model_state = rest[0] if stateful else None

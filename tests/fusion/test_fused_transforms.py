@@ -110,7 +110,8 @@ both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_batch_and_head_sharding_gather_nothing(kind, expected):
     mesh, args = sharded(kind)
     with jax.set_mesh(mesh):
-        assert notes(loss, *args).startswith(f"{BOTH}, computed twice: its float16 gradients")
+        in_halves = BOTH.replace("4 chunks", "2 chunks")
+        assert notes(loss, *args).startswith(f"{in_halves}, computed twice: its float16 gradients")
         compiled = jax.jit(jax.value_and_grad(mixed())).lower(*args).compile()
         assert_close(compiled(*args), expected, 3e-3)
     kinds = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\S*\("
@@ -126,7 +127,7 @@ def test_fusing_adds_no_collective_on_an_h100(kind):
         return [(each.kind, each.runs, each.bytes) for each in report.collectives]
 
     # Around the kernel, each pass asks whether any score is as low as this model's mask of -1e9.
-    flags = [("all-reduce", 1, 1)] * 2 if kind == AxisType.Auto else []
+    flags = [("all-reduce", 1, 1)] * 2
     assert sorted(collectives("auto")) == sorted(collectives("off") + flags) != flags
 
 

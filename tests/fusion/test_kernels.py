@@ -105,13 +105,29 @@ def test_splash_agrees_with_float32(fun, args, monkeypatch):
     assert len(made) == 2
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_splash_runs_on_each_device_under_jit(kind, monkeypatch):
+    made, make = [], splash_attention.make_splash_mha_single_device
+    interpreted = lambda mask, **k: made.append(mask.shape) or make(mask, **k, interpret=True)
+    monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", interpreted)
+    monkeypatch.setattr(kernels.SplashKernel, "platform", None)
+    mesh, args = jax.make_mesh((2, 2), ("batch", "heads"), (kind, kind)), qkv()
+    grad = lambda fun: jax.jit(jax.grad(lambda *x: jnp.sum(fun(*x) ** 2), (0, 1, 2)))
+    expected = grad(masked(CAUSAL))(*args)
+    with jax.set_mesh(mesh):
+        found = grad(mixed(masked(CAUSAL)))(*jax.device_put(args, P("batch", None, "heads")))
+    assert made == [(1, T, T)] * 2 and error(found, expected) < 0.01
+
+
 def test_splash_is_lowered_only_where_a_device_has_its_own_operands():
     fun, args = functools.partial(dpa, is_causal=True), qkv()
     assert mixed(fun).plan(*args).matmuls[0].fusion.endswith("or splash attention on a TPU")
     assert calls(gradient(mixed(fun)), *args, platform="tpu") == ["dkv", "fwd"]
     assert not calls(mixed(fun, fuse="portable"), *args, platform="tpu")
     sharded = jax.device_put(args, NamedSharding(two_devices(), P("x")))
-    assert not calls(mixed(fun), *sharded, platform="tpu")
+    assert calls(gradient(mixed(fun)), *sharded, platform="tpu") == ["dkv", "fwd"]
+    one_head = jax.device_put([x[:1, :, :1] for x in args], NamedSharding(two_devices(), P()))
+    assert not calls(mixed(fun), *one_head, platform="tpu")
     assert calls(gradient(mapped(mixed(fun))), *sharded, platform="tpu") == ["dkv", "fwd"]
     for spec in (P("x"), P()):
         assert not calls(mapped(mixed(fun), spec, check_vma=True), *args, platform="tpu")

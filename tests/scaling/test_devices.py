@@ -112,9 +112,12 @@ def test_two_processes():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, Path(__file__).with_name("two_processes.py"), address]
+    command = [sys.executable, "-m", "tests.scaling.two_processes", address]
     workers = [
-        subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, text=True) for i in (0, 1)
+        subprocess.Popen(
+            [*command, str(i)], stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]
+        )
+        for i in (0, 1)
     ]
     try:
         outputs = [worker.communicate(timeout=180)[0].splitlines()[-1] for worker in workers]

@@ -1,4 +1,4 @@
-"""One of two processes that share a sharded parameter. Only the second sees the overflow."""
+"""One of two processes. They train a fully sharded model, and then only the second overflows."""
 
 import sys
 
@@ -8,6 +8,7 @@ import optax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
+from tests.sharding import layouts
 
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_platforms", "cpu")
@@ -15,6 +16,17 @@ jax.config.update("jax_num_cpu_devices", 1)
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 sharding = NamedSharding(jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,)), P("d"))
 shard = lambda value: jax.make_array_from_process_local_data(sharding, np.float32([value]))
+
+whole = layouts.weights(), layouts.tokens()
+mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
+with layouts.as_if_large():
+    gradient = jax.grad(jms.autocast(layouts.loss, "mixed_bfloat16"))
+    placed = jax.device_put(jax.device_get(whole), layouts.shardings("fully sharded", mesh))
+    grads = jax.jit(gradient, out_shardings=NamedSharding(mesh, P()))(*placed)
+for ours, alone in zip(
+    *map(jax.tree.leaves, (grads, jax.jit(jax.grad(layouts.loss))(*whole))), strict=True
+):
+    assert np.linalg.norm(np.asarray(ours) - alone) < 0.02 * np.linalg.norm(alone)
 
 tx = jms.with_loss_scale(optax.sgd(1.0), jms.DynamicLossScale(8), max_norm=1.0)
 params = shard(0)
