@@ -23,7 +23,7 @@ _OFFLINE = {
 _CUDA_PLUGINS = ("jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12")
 _environment_lock = threading.RLock()
 
-Options = dict[str, bool | str]
+Options = dict[str, bool | int | str]
 
 
 def _installed(module: str) -> bool:
@@ -117,6 +117,8 @@ def compiler_options(target: Gpu | Tpu) -> Options:
     options: Options = {"xla_gpu_enable_triton_gemm": False}
     # A call that only the driver could compile, such as attention's, keeps its buffers.
     options["xla_gpu_mock_custom_calls"] = True
+    # The machine code is never run, so no time is spent on making it fast.
+    options |= {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
     if target.capability >= 10:
         # Handing a block-scaled matmul to cuDNN needs the driver, so it is left as a bare call.
         options["xla_disable_hlo_passes"] = "block-scaling-rewriter"

@@ -1,8 +1,10 @@
 """What to do about each finding."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
+CATEGORIES = {"diverging": "divergence", "oscillating": "oscillation", "converged": "convergence"}
 # For each category: its priority, the action, and the effect to expect.
 _ADVICE = {
     "divergence": (
@@ -36,6 +38,11 @@ _ADVICE = {
     ),
     "spikes": (3, "Clip gradients, and look at the batches at those steps.", "The spikes go."),
     "plateau": (3, "Change the learning rate, or stop.", "The loss moves, or time is saved."),
+    "reward": (
+        3,
+        "Check that the samples of a batch differ in reward, then change the learning rate.",
+        "The reward rises.",
+    ),
     "memory": (
         3,
         "Look for arrays that the loop keeps, and for new shapes that compile again.",
@@ -81,7 +88,7 @@ class Advice:
     impact: float | None = None  # None only in an older pickle.
 
 
-def advise(findings: dict[str, Finding | None]) -> tuple[Advice, ...]:
+def advise(findings: Mapping[str, Finding | None]) -> tuple[Advice, ...]:
     """Turns the finding for each category, where there is one, into advice by priority."""
     return tuple(
         Advice(priority, category, found.evidence, action, effect, min(max(found.impact, 0.0), 1.0))

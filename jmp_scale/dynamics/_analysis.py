@@ -1,13 +1,14 @@
 """`analyze` and its report."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jmp_scale._common.report import Report, jsonable, printable
-from jmp_scale.dynamics import _resources as resources, _signs as signs
-from jmp_scale.dynamics._advice import Advice, Finding, advise
+from jmp_scale.dynamics import _resources as resources, _reward as reward, _signs as signs
+from jmp_scale.dynamics._advice import CATEGORIES, Advice, Finding, advise
 from jmp_scale.dynamics._failure import find_failure
 from jmp_scale.dynamics._plot import plot_analyses
 from jmp_scale.dynamics._run import Run, RunLike, Series, as_run
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_SPIKES = 100
-_CATEGORIES = {"diverging": "divergence", "oscillating": "oscillation", "converged": "convergence"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Analysis(Report):
       run: The curves that were judged, and how they were read.
       status: `"converging"` if the loss is falling, `"converged"` if it is flat after a real fall,
         `"plateau"` if it is flat without one, `"oscillating"`, `"diverging"`, or `"unknown"` if
-        there are too few points to tell.
+        there are too few points to tell. A run with a reward is judged by the rise of that instead.
       last_loss: The last training loss.
       best_loss: The lowest training loss, leaving out any zeros that follow a numerical failure.
       nonfinite: How many training losses are NaN or infinite.
@@ -129,7 +129,7 @@ def _curve_findings(report: Analysis, curve: Curve) -> dict[str, Finding | None]
     """The findings that follow from the shape of the training loss."""
     run, status, findings = report.run, report.status, dict[str, Finding | None]()
     if report.diverged_at is None:
-        category = _CATEGORIES.get(status, status)
+        category = CATEGORIES.get(status, status)
         category = "warm-up" if report.plateau and report.warming_up else category
         findings[category] = _trend_finding(run, curve, status, report.plateau)
         findings["nonfinite"] = signs.not_finite(run.series["loss"], "losses")
@@ -180,13 +180,20 @@ def _trend(
     curve: Curve, validation: Series | None, window: int, min_improvement: float, min_plateau: int
 ) -> tuple[Status, Plateau | None]:
     status, plateau = judge(curve, window, min_improvement, min_plateau)
-    # In a short run the batches' noise can hide a fall that the validation loss shows.
-    is_unsure = status in ("converged", "plateau") and len(curve.y) < 5 * window
-    if is_unsure and validation is not None and len(validation.finite().values):
-        other, _ = judge(Curve.of(validation), window, min_improvement, min_plateau)
-        if other == "converging":
-            return other, None
-    return status, plateau
+    # The batches' noise can hide a fall that the validation loss shows.
+    held_out = validation.finite() if validation else None
+    if plateau is None or held_out is None or len(held_out.values) < 3:
+        return status, plateau
+    other, _ = judge(Curve.of(held_out), window, min_improvement, min_plateau)
+    last = np.clip(held_out.values[-3:], -1e100, 1e100)
+    falls_lately = other == "unknown" and (np.diff(last) < -0.01 * np.abs(last[1:])).all()
+    return ("converging", None) if other == "converging" or falls_lately else (status, plateau)
+
+
+def _finished(report: Analysis, findings: Mapping[str, Finding | None]) -> Analysis:
+    advice, is_good = advise(findings), report.status in ("converging", "converged")
+    healthy = is_good and all(each.priority == 4 for each in advice)
+    return dataclasses.replace(report, advice=advice, healthy=healthy)
 
 
 def analyze(
@@ -243,6 +250,12 @@ def analyze(
         valid &= (steps < report.diverged_at) | (losses != 0)
     if not valid.any():
         return dataclasses.replace(report, advice=advise(findings))
+    rewards = reward.curve_of(run)
+    if rewards and report.diverged_at is None:
+        status, flat = judge(rewards, window, min_improvement, min_plateau)
+        report = dataclasses.replace(report, status=status, best_loss=float(losses[valid].min()))
+        findings["nonfinite"] = signs.not_finite(run.series["loss"], "losses")
+        return _finished(report, findings | reward.findings(run, rewards, status, flat))
     curve = Curve.of(Series(steps[valid], losses[valid]))
     status, plateau, overfits = report.status, None, None
     if report.diverged_at is None:
@@ -263,6 +276,4 @@ def analyze(
         overfitting=overfits,
         underfitting=() if is_too_early else tuple(signs.underfitting(run, curve, status, plateau)),
     )
-    advice = advise(findings | _curve_findings(report, curve))
-    healthy = status in ("converging", "converged") and all(a.priority == 4 for a in advice)
-    return dataclasses.replace(report, advice=advice, healthy=healthy)
+    return _finished(report, findings | _curve_findings(report, curve))

@@ -60,7 +60,8 @@ def _zero_loss(run: Run) -> list[Failure]:
             # One that was never finite says nothing of when the run broke.
             first = float(bad[0]) if len(bad) < len(series.steps) else max(float(bad[0]), step)
             found.append(Failure(first, f"{name} is not finite from step {bad[0]:g}"))
-    if found or (zeros > 1 and _is_far_from_zero(losses[:-zeros])):
+    # A policy's loss can rightly be 0.
+    if found or (zeros > 1 and "reward" not in run.series and _is_far_from_zero(losses[:-zeros])):
         found.append(Failure(step, f"the loss is exactly 0 from step {step:g}"))
     return found
 

@@ -1,21 +1,35 @@
 """Drawing analysed runs."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from jmp_scale._common.extras import new_figure
 from jmp_scale._common.report import printable
-from jmp_scale.dynamics._run import Series
+from jmp_scale.dynamics._run import Run, Series
+from jmp_scale.dynamics._trend import Plateau, Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from jmp_scale.dynamics._analysis import Analysis
-
 _MAX_PANELS = 24
+
+
+class Judged(Protocol):
+    """What a plot shows of an `Analysis`."""
+
+    @property
+    def run(self) -> Run: ...
+    @property
+    def status(self) -> Status: ...
+    @property
+    def plateau(self) -> Plateau | None: ...
+    @property
+    def spikes(self) -> tuple[float, ...]: ...
+    @property
+    def diverged_at(self) -> float | None: ...
 
 
 def _downsampled(series: Series) -> Series:
@@ -29,7 +43,7 @@ def _downsampled(series: Series) -> Series:
     return Series(np.repeat(steps[starts], 2), np.stack(ends, 1).ravel())
 
 
-def _draw(axes: "Axes", analysis: "Analysis") -> None:
+def _draw(axes: "Axes", analysis: Judged) -> None:
     series, name = analysis.run.series, printable(analysis.run.name)
     drawn = {role: _downsampled(series[role]) for role in ("loss", "val_loss") if role in series}
     for role, curve in drawn.items():
@@ -58,7 +72,7 @@ def _draw(axes: "Axes", analysis: "Analysis") -> None:
     axes.legend(loc="upper right", fontsize=8)
 
 
-def plot_analyses(analyses: Sequence["Analysis"]) -> "Figure":
+def plot_analyses(analyses: Sequence[Judged]) -> "Figure":
     if len(analyses) > _MAX_PANELS:
         raise ValueError(f"A plot holds {_MAX_PANELS} runs at most, not {len(analyses)}.")
     columns = min(len(analyses), 2)

@@ -31,7 +31,8 @@ class Run:
     Attributes:
       name: The run's name in the log, or else the file's name.
       series: The curves by role: `loss`, and any of `val_loss`, `accuracy`, `learning_rate`,
-        `loss_scale`, `skipped`, `overflow` and `grad_norm`. A `History` adds all that it records.
+        `loss_scale`, `skipped`, `overflow`, `grad_norm` and `reward`. A `History` adds all that it
+        records.
       points: How many training losses were read, counting any that a resumed run replaced.
       first_loss: The first of those losses.
       format: The file's format.

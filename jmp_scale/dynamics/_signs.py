@@ -142,6 +142,12 @@ def precision_faults(run: Run) -> list[Finding]:
     if skipped > max(0.05 * steps, 16):  # From 65536, sixteen halvings reach 1.
         share = float(min(skipped / steps, 1))
         faults.append(Finding(f"{skipped:g} steps were skipped, {share:.0%} of all", share))
+    elif "grad_norm" in run.series:
+        is_bad = ~np.isfinite(run.series["grad_norm"].values)
+        is_bad = is_bad[min(int(np.argmin(is_bad)), 32) :]  # At first a scale finds its level.
+        if is_bad.sum() > max(0.05 * len(is_bad), 2):
+            share = float(is_bad.mean())
+            faults.append(Finding(f"{share:.0%} of the gradient norms are not finite", share))
     return faults
 
 

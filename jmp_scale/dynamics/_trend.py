@@ -14,6 +14,7 @@ Status = Literal["converging", "converged", "plateau", "oscillating", "diverging
 
 _SIGNIFICANT = 3.0  # Standard errors.
 _SUGGESTIVE = 2.0  # Enough for the last half, if the whole run has the same slope.
+_SHORTEST_TAIL = 10
 _LEARNED = 0.25  # A flat run has converged if its loss fell by this share, and has stalled if not.
 
 
@@ -132,6 +133,21 @@ def _falls_at_the_end(curve: Curve, window: int, min_improvement: float) -> bool
     return fall > max(max(min_improvement, 0.02) * curve.unit, 3.5 * curve.noise, 3.5 * drift)
 
 
+def _flat_tail(y: np.ndarray) -> float:
+    """The length of a last stretch that shows no fall, after one that fell far faster than it may.
+
+    A loss that follows a power law never slows so quickly. If there is none, it is infinite.
+    """
+    for size in (3 * len(y) // 10, 2 * len(y) // 5):
+        if size < _SHORTEST_TAIL:
+            continue
+        tail, before = robust.slope(y[-size:]), robust.slope(y[-2 * size : -size])
+        steepest = min(tail.value, 0) - _SUGGESTIVE * tail.error
+        if tail.value > -_SIGNIFICANT * tail.error and before.value < 4 * steepest:
+            return size
+    return math.inf
+
+
 def _recent_change(curve: Curve, window: int, min_improvement: float) -> float:
     """The slope of the shortest recent window that shows one, or 0 if the loss is flat.
 
@@ -141,8 +157,10 @@ def _recent_change(curve: Curve, window: int, min_improvement: float) -> float:
     count = len(curve.y)
     sizes = sorted({min(max(count // share, window), count // 2) for share in (20, 8, 4, 2)})
     fits = [robust.slope(curve.y[-size:]) for size in sizes]
-    threshold = min_improvement * curve.unit
+    threshold, flat = min_improvement * curve.unit, _flat_tail(curve.y)
     for i, (size, fit) in enumerate(zip(sizes, fits, strict=True)):
+        if size >= flat and fit.value < 0:  # It reaches back to a fall that is over.
+            return 0.0
         if any(
             abs(fit.value - short.value) > 2.5 * (short.error + fit.error) for short in fits[:i]
         ):

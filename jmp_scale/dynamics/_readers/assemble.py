@@ -8,6 +8,7 @@ import numpy as np
 from jmp_scale.dynamics._readers import names
 from jmp_scale.dynamics._readers.choose import Choice, choose
 from jmp_scale.dynamics._readers.split import split_runs
+from jmp_scale.dynamics._readers.steps import spread
 from jmp_scale.dynamics._readers.table import Column, Columns, LogError, Table
 from jmp_scale.dynamics._run import Run, Series
 
@@ -92,6 +93,9 @@ def _losses_notes(steps: np.ndarray, kept: np.ndarray, later: np.ndarray) -> Ite
 def _run(name: str, file: str, columns: Columns, chosen: dict[str, Choice], table: Table) -> Run:
     notes, rows = list(table.notes), columns[chosen["loss"].columns[0]].rows
     faults = {names.split_run(key)[1]: fault for key, fault in table.faults.items()} | table.faults
+    for rounded in table.rounded & columns.keys():
+        columns = {**columns, rounded: spread(columns[rounded])}
+        notes.append(f"{rounded!r} is rounded, as in 12K, so the steps between are estimates.")
     step = _step_column(columns, rows, table, notes)
     if step is None and (faulty := [name for name in faults if names.role(name) == "step"]):
         raise LogError(faults[faulty[0]])
@@ -116,6 +120,10 @@ def _run(name: str, file: str, columns: Columns, chosen: dict[str, Choice], tabl
         raise LogError(f"the parts of the loss ({chosen['loss']}) share no step.")
     if "val_loss" not in series and (left := [n for n in columns if names.role(n) == "val_loss"]):
         notes.append(f"No validation loss is used. Choose one with --val-loss, from {left[:10]}.")
+    if "reward" in series:
+        notes.append(
+            "It is judged by its reward. To judge its loss instead, name that with --loss."
+        )
     used = {"step": step or "the row number", **{role: str(chosen[role]) for role in series}}
     return Run(name or file, series, points, first, table.format, used, tuple(notes))
 

@@ -36,6 +36,11 @@ def _training(columns: Columns) -> Choice | None:
     found = _of_role("loss", columns) or _of_role("value", columns)
     if not found or (plain := _plain(found)):
         return plain if found else None
+    # A sum may be named for its group, as `learning/loss` is beside `learning/mtp_loss`.
+    shared = frozenset.intersection(*map(names.qualifiers, found))
+    whole = [name for name in found if names.qualifiers(name) == shared]
+    if len(whole) == 1 or _of_role("reward", columns):
+        return Choice(((whole or found)[0],))
     if len(found) > 1 and not all(names.qualifiers(name) <= names.YOLO_PARTS for name in found):
         advice = "Choose with --loss, and repeat it to sum parts."
         raise LogError(f"several columns could be the training loss: {found[:10]}. {advice}")
@@ -56,6 +61,11 @@ def _validation(columns: Columns, training: Choice) -> Choice | None:
     return _plain(found) or (Choice(sets, mean=len(sets) > 1) if sets else None)
 
 
+def _plainest_reward(name: str) -> tuple[bool, int]:
+    """The rewards' parts may be logged beside them, and so may a value function's returns."""
+    return "returns" in names.words(name), len(names.qualifiers(name))
+
+
 def choose(columns: Columns, loss: Sequence[str], val_loss: Sequence[str]) -> dict[str, Choice]:
     """The columns for each role. It is empty if there is no training loss."""
     if not (training := _named(loss, columns) if loss else _training(columns)):
@@ -65,4 +75,7 @@ def choose(columns: Columns, loss: Sequence[str], val_loss: Sequence[str]) -> di
     for role in ("accuracy", "learning_rate", "loss_scale", "skipped", "overflow", "grad_norm"):
         if found := sorted(_of_role(role, columns), key=names.is_held_out):
             chosen[role] = Choice((found[0],))
+    rewards = sorted(_of_role("reward", columns), key=_plainest_reward)
+    if rewards and not loss:
+        chosen["reward"] = Choice((rewards[0],))
     return chosen

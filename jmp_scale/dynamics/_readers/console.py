@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 
 from jmp_scale.dynamics._readers import names, numbers
+from jmp_scale.dynamics._readers.steps import SUFFIXES
 from jmp_scale.dynamics._readers.table import CHUNK_CHARACTERS, Column, Columns, Table
 
 Spans = dict[str, tuple[int, int]]
@@ -24,6 +25,7 @@ _PHASES = "|".join(sorted({*names.TRAINING, *names.VALIDATION, "test", "validati
 _PHASE = re.compile(rf"(?<![\w./-])({_PHASES})(?![\w./-])", re.IGNORECASE)
 _PHASE_FIELD = re.compile(rf"\b(?:{'|'.join(names.PHASES)})['\"]?[:=]\s*['\"]?({_PHASES})\b")
 _NOISE = re.compile(r"^((INFO|DEBUG|WARNING|m?s|\w+/s) )+|(?<=loss) value$")
+_BRACKETED = re.compile(r"(?<!\S)\[(0)\] +[a-z_][\w/.]*[=:]", re.IGNORECASE)
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 # One log may count its steps under several of these names.
 _COUNTERS = dict.fromkeys(("iteration", "iter", "it", "s"), "step")
@@ -59,11 +61,16 @@ def _parse(shape: str, table: Table) -> Spans:
             label = "test" if phase.lower() == "test" else "validation"
             name = f"{label} {name}" if role in ("loss", "accuracy") else name
         if names.role(name) not in (None, "label", "value") or table.is_asked(name):
-            spans[name] = pair.span("value") if is_overflow else spans.get(name, pair.span("value"))
+            is_short = role == "step" and shape[pair.end("value") : end] in SUFFIXES
+            span = pair.start("value"), end if is_short else pair.end("value")
+            spans[name] = span if is_overflow else spans.get(name, span)
     if is_overflow and "loss_scale" in spans:
         return dict.fromkeys(("loss_scale", "overflow lines"), spans["loss_scale"])
     roles = {"loss" if table.is_asked(name) else names.role(name) for name in spans.keys() - {"of"}}
     is_record = roles & {"loss", "val_loss", "test_loss"} or ("step" in roles and len(roles) > 1)
+    bracketed = _BRACKETED.search(shape)
+    if is_record and bracketed and "step" not in roles:
+        spans["bracketed"] = bracketed.span(1)
     return spans if is_record else {name: spans[name] for name in spans.keys() & {"epoch"}}
 
 
@@ -120,6 +127,10 @@ def read_console(file: IO[str], table: Table) -> bool:
         numbers.add_texts(table, texts)
         first += len(shapes)
     columns, losses = table.take(), 0
+    # CLU starts a line with `[300]`. Launchers put a process's rank there, which repeats.
+    bracketed = columns.pop("bracketed", None)
+    if bracketed and len(np.unique(bracketed.values)) > len(bracketed.rows) / 4:
+        columns.setdefault("step", bracketed)
     # Where updates are counted, `12/1000` is only the place within an epoch.
     steps = columns.pop("step", None) if "num_updates" in columns else columns.get("step")
     _count(columns, table)

@@ -29,6 +29,10 @@ def _is_filler(row: list[str]) -> bool:
     return not "".join(row).strip() or row[0].lstrip().startswith(("#", "```"))
 
 
+def _is_units(row: list[str], width: int) -> bool:
+    return len(row) == width and not any(map(numbers.is_number, row))
+
+
 def find_header(lines: list[str], loss: Sequence[str]) -> tuple[int, str] | None:
     """The widest line that names a loss above a row of numbers, and its delimiter."""
 
@@ -46,9 +50,12 @@ def find_header(lines: list[str], loss: Sequence[str]) -> tuple[int, str] | None
             is_preamble = len(filled) <= 2 and any(map(numbers.is_number, row))  # `final loss,0.3`
             if any(map(is_loss, row)) and not is_preamble:
                 rest = (_cells(line, delimiter) for line in lines[i + 1 :])
-                below = next(itertools.filterfalse(_is_filler, rest), [])
+                rows = itertools.filterfalse(_is_filler, rest)
+                below = next(rows, [])
+                has_units = len(row) > 1 and _is_units(below, len(row))
+                below = next(rows, []) if has_units else below
                 if any(map(numbers.is_number, below)) and (len(row) > 1 or len(below) == 1):
-                    found[i, delimiter] = len(filled)
+                    found[i, delimiter] = len(filled), not has_units
     return max(found, key=found.__getitem__, default=None)
 
 
@@ -72,6 +79,9 @@ def _rows(
                 row = (row + [""] * width)[:width]
             if held:
                 yield held
+            elif _is_units(row, width):
+                table.notes.append(f"Line {line} has no number, and was taken for a row of units.")
+                continue
             held = [*row, line]
     except csv.Error as error:
         raise LogError(f"line {start + reader.line_num} is not valid CSV: {error}.") from None

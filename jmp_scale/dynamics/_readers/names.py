@@ -8,13 +8,25 @@ VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev"}
 _FILLER = {"step", "epoch", "batch", "iter", "total", "avg", "average", "mean", "metrics", "metric"}
 _NOT_A_CURVE = {"best", "min", "max", "std", "weight", "coef", "scale", "scaler", "fn", "type"}
 _NOT_A_CURVE |= {"name", "ppl"}
-_SHORT = {"trl": "train loss", "tel": "val loss", "gnorm": "grad norm"}
+_SHORT = {"trl": "train loss", "tel": "val loss", "gnorm": "grad norm", "grdn": "grad norm"}
+_REWARDS = {"reward", "rewards", "rew", "return", "returns"}
+# Preference training logs rewards too, but its loss is a real one.
+_NO_PROGRESS = {"chosen", "rejected", "margin", "margins", "accuracies", "zero", "frac", "non"}
 YOLO_PARTS = {"box", "cls", "dfl", "obj", "seg", "pose", "kobj", "giou", "l1", "sem", "angle"}
 
 # Best first.
 STEPS = (
     *("global step", "trainer global step", "train global step", "step", "steps", "train step"),
-    *("current steps", "iteration", "iterations", "iter", "iter num", "it", "num updates"),
+    *(
+        "global step max steps",
+        "current steps",
+        "iteration",
+        "iterations",
+        "iter",
+        "iter num",
+        "it",
+        "num updates",
+    ),
     *("update", "batch", "batch idx", "epoch", "epochs", "train epoch"),
 )
 RUNS = ("run", "run name", "run id")
@@ -73,6 +85,8 @@ def role(name: str) -> str | None:
         return "grad_norm"
     if found & {"acc", "accuracy", "top1", "acc1"}:
         return "accuracy"
+    if found & _REWARDS and not found & {*_NO_PROGRESS, *VALIDATION, "test"}:
+        return "reward"
     if found & {"skipped", "skips"} and "streak" not in found:
         return "skipped"
     return "overflow" if text in ("overflow", "found inf") else None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jmp_scale.dynamics._readers import names, steps
 from jmp_scale.dynamics._readers.table import LogError, Table
 
 Texts = dict[str, tuple[np.ndarray, list[str]]]
@@ -60,9 +61,18 @@ def add_cells(table: Table, name: str, rows: np.ndarray, cells: Sequence[Any], u
         if decimal == "." or "." not in "".join(cells):
             texts = cells if decimal == "." else (cell.replace(",", ".") for cell in cells)
             return table.add(name, rows, np.fromiter(map(float, texts), np.float64, len(cells)))
-    found = {}
+    found, is_step = (
+        {},
+        names.role(names.split_run(name)[1]) == "step" or name in table.asked["step"],
+    )
     for row, cell in zip(rows, cells, strict=True):
         value = cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+        count = steps.parse(value) if is_step and isinstance(value, str) else None
+        if count and (count[1] or "." not in value):
+            found[row], is_rounded = count
+            if is_rounded:
+                table.rounded.add(name)
+            continue
         try:
             number = parse(value, decimal) if isinstance(value, str) else float(value)
             if number is not None:

@@ -32,6 +32,7 @@ class Table:
         self.names: dict[str, bool] = {}
         self.labels: dict[str, int] = {}
         self.faults: dict[str, str] = {}  # Why a column is unreadable, in case it is chosen.
+        self.rounded: set[str] = set()  # The columns of steps that are written as `12K`.
         self._chunks: dict[str, list[Column]] = collections.defaultdict(list)
         self._alike: collections.Counter[object] = collections.Counter()
 
