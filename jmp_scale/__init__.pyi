@@ -30,10 +30,6 @@ from ._scaling.gradients import (
     unscale as unscale,
     value_and_scaled_grad as value_and_scaled_grad,
 )
-from ._scaling.master import (
-    master_weights as master_weights,
-    sync_master_weights as sync_master_weights,
-)
 from ._scaling.scales import (
     DynamicLossScale as DynamicLossScale,
     LossScale as LossScale,
@@ -41,6 +37,10 @@ from ._scaling.scales import (
     StaticLossScale as StaticLossScale,
 )
 from ._scaling.stats import TrainingStuckError as TrainingStuckError, check as check, stats as stats
+from ._scaling.storage.master import (
+    master_weights as master_weights,
+    sync_master_weights as sync_master_weights,
+)
 from ._scaling.transform import (
     apply_gradients as apply_gradients,
     keep_if_finite as keep_if_finite,

@@ -22,7 +22,7 @@ from jmp_scale._matmul.primitive import matmul
 from jmp_scale._matmul.rounding import Operand
 from jmp_scale._memory import scans, segments
 from jmp_scale._memory.residuals import RECOMPUTED
-from jmp_scale._memory.shared import Shared
+from jmp_scale._memory.shared import SharedLayers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +31,11 @@ class _Context:
     # In a scan or a checkpoint, XLA cannot merge recomputed work with the forward pass's.
     prevents_cse: bool = False
     in_segment: bool = False  # An enclosing segment decides what is saved.
-    shared: Shared | None = dataclasses.field(default=None, compare=False)
+    shared: SharedLayers | None = dataclasses.field(default=None, compare=False)
 
 
 def apply(
-    body: Body, args: Sequence[Value], settings: Settings, shared: Shared | None = None
+    body: Body, args: Sequence[Value], settings: Settings, shared: SharedLayers | None = None
 ) -> list[Value]:
     """Evaluates a planned jaxpr on `args`. With `shared`, those start with its constants."""
     if shared is None:
@@ -80,9 +80,9 @@ def _plan_of(body: Body, eqn: Eqn) -> Hashable:
     return body.fusions.get(eqn), step and step.key, FULL_PRECISION in walk.scopes(eqn)
 
 
-def _options(segment: segments.Segment, body: Body, context: _Context) -> segments.Options:
+def _options(segment: segments.Segment, body: Body, context: _Context) -> segments.SegmentOptions:
     places = lambda variables, among: tuple(i for i, v in enumerate(variables) if v in among)
-    return segments.Options(
+    return segments.SegmentOptions(
         keeping=context.settings.keeping,
         resident=places(segment.inputs, body.resident),
         prevents_cse=context.prevents_cse,
@@ -93,7 +93,8 @@ def _options(segment: segments.Segment, body: Body, context: _Context) -> segmen
 
 
 def _run_equation(body: Body, context: _Context, eqn: Eqn, args: list[Value]) -> list[Value]:
-    if fusion := body.fusions.get(eqn):
+    fusion = body.fusions.get(eqn)
+    if fusion:
         return fusion.run(args, context.settings.recompute != "off")
     step = body.steps.get(eqn)
     if isinstance(step, Site):
@@ -104,7 +105,8 @@ def _run_equation(body: Body, context: _Context, eqn: Eqn, args: list[Value]) ->
         return _run_call(step, args, context)
     if patterns.is_logsumexp(eqn):
         # JAX's rule finds the maximum and the sum again, in two more passes over the logits.
-        env = Env.of(inner := walk.bodies(eqn)[0], args)
+        inner = walk.bodies(eqn)[0]
+        env = Env.of(inner, args)
         env.run(inner.eqns)
         return env.read(inner.outvars)
     return bind(eqn, args)

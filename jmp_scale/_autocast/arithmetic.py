@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from jmp_scale._autocast import routers
 from jmp_scale._autocast.origins import Leaf, Origins
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, Node, Path, Step
+from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, FlatValue, Path, Step
 from jmp_scale._jaxpr.walk import Jaxpr, is_var
 
 EXIT_TEST, SOLVE = "feeds a loop's exit test", "feeds a factorization or a solve"
@@ -30,7 +30,7 @@ _SOLVERS = frozenset(
 _KEEPS_POWERS = {LINK, "convert_element_type", "copy", "stop_gradient", "name", "pvary"}
 
 
-def _matmuls(flat: Flat, nodes: set[Node]) -> list[Step]:
+def _matmuls(flat: Flat, nodes: set[FlatValue]) -> list[Step]:
     return [step for node in nodes for step in flat.writers[node] if step.name in p.MATMULS]
 
 
@@ -50,7 +50,7 @@ def _in_exit_tests(flat: Flat) -> Iterator[Step]:
         yield from filter(passes, _matmuls(flat, flat.before([test], passes)))
 
 
-def _in_solves(flat: Flat, weights: Container[Node]) -> Iterator[Step]:
+def _in_solves(flat: Flat, weights: Container[FlatValue]) -> Iterator[Step]:
     """A rounded Gram matrix is no longer positive definite."""
     passes = lambda step: step.name in {LINK, CARRY, *p.FUSIBLE, *p.REDUCTIONS}
     sources = lambda step: {flat.source(x) for x in step.inputs}
@@ -74,8 +74,8 @@ def _is_plain_product(step: Step) -> bool:
 
 def _powers(flat: Flat) -> Iterator[Step]:
     """Each product doubles the error, and the terms of such a series often cancel."""
-    bases: dict[Node, Node | None] = {}  # The matrix of which a value is a polynomial.
-    patterns: set[Node] = set()  # Made of indices alone, as the identity is.
+    bases: dict[FlatValue, FlatValue | None] = {}  # The matrix of which a value is a polynomial.
+    patterns: set[FlatValue] = set()  # Made of indices alone, as the identity is.
     base = lambda x: None if x in patterns or math.prod(x.shape[-2:]) == 1 else bases.get(x, x)
     for step in (step for step in flat.steps if len(step.outputs) == 1 and step.name != CARRY):
         (result,), found = step.outputs, {base(x) for x in step.inputs} - {None}

@@ -64,7 +64,8 @@ def _kernels(body: Body) -> dict[Eqn, bool]:
     """The equations that hold a matmul, and whether one in each has narrow operands."""
     found = {eqn: True for eqn in body.fusions if eqn.primitive is fused_p}
     for eqn, step in body.steps.items():
-        if sites := list(step.sites()):
+        sites = list(step.sites())
+        if sites:
             found[eqn] = any(site.is_narrow for site in sites)
     return found
 

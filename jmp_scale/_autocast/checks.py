@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from jmp_scale._autocast.plan import HIDDEN, Body
+from jmp_scale._autocast.plan import Body
 from jmp_scale._autocast.report import describe
-from jmp_scale._autocast.rules import REQUESTED
+from jmp_scale._autocast.rules import Left
 from jmp_scale._autocast.settings import Override, Passes, Settings
 from jmp_scale._autocast.sites import Site
 from jmp_scale._common.trees import path_matches
@@ -38,15 +38,16 @@ def check_plan(body: Body, settings: Settings) -> None:
             message = f"keep: no value is tagged with checkpoint_name(x, {name!r})."
             raise _not_found(message, name, names)
     _check_effect(found, settings)
-    reasons = {site.reason for site in found}
-    if hidden := sorted(r.removeprefix(HIDDEN) for r in reasons if r.startswith(HIDDEN)):
+    hidden = sorted({site.hidden_in for site in found if site.hidden_in})
+    if hidden:
         _warn(
             f"autocast cannot rewrite the matmuls in {', '.join(hidden)}, so they stay float32. "
             "Wrap the call in narrow_inputs to cast its operands, or in full_precision to accept "
             "this."
         )
     default = jax.config.jax_default_matmul_precision
-    if REQUESTED in reasons and default and not any(site.recipe for site in found):
+    is_requested = any(site.reason is Left.REQUESTED for site in found)
+    if is_requested and default and not any(site.recipe for site in found):
         _warn(
             f"autocast changed no matmul: jax_default_matmul_precision={default!r} sets the "
             "precision of them all. Unset it, and use full_precision where it is needed."
@@ -59,15 +60,13 @@ def _check_effect(found: Sequence[Site], settings: Settings) -> None:
     for pattern, override in settings.overrides:
         sites = [site for site in found if site.place.matches(pattern)]
         # It is no mistake if a later pattern wins, or if a matmul has the format already.
-        if not any(
-            site.reason.startswith("override") or _already_has(site, override) for site in sites
-        ):
+        if not any(site.is_overridden or _already_has(site, override) for site in sites):
             _warn(f"overrides[{pattern!r}] has no effect: {why(sites)}.", depth=1)
     if settings.recipe is None or settings.recipe.forward.bytes > 1:
         return
     wanted = settings.recipe.forward.name
     used = {product.name for site in found if site.recipe for product in site.recipe.products}
-    is_deliberate = any(site.reason.startswith(("override", "inner")) for site in found)
+    is_deliberate = any(site.is_overridden or site.reason is Left.INNER for site in found)
     if wanted not in used and not is_deliberate:
         _warn(f"The policy runs no matmul of this function in {wanted}: {why(found)}.", depth=1)
 

@@ -30,7 +30,7 @@ from jmp_scale._memory.choices import Choices
 from jmp_scale._memory.examples import Examples
 from jmp_scale._memory.footprint import Footprint
 from jmp_scale._memory.search import Room, search
-from jmp_scale._memory.shared import Shared
+from jmp_scale._memory.shared import SharedLayers
 
 _MOST_BATCH_TILES = 64
 
@@ -113,7 +113,7 @@ class Planner:
         self.memory = min(filter(None, (settings.memory, self.request and self.request.memory)))
         self.jaxpr, self.at = _flattened(staged.jaxpr), Place.of_arguments(staged.names())
         self.consts = walk.consts_of(staged.jaxpr)
-        self.fused, self.shared = functools.cache(self._fused), Shared(has_names=False)
+        self.fused, self.shared = functools.cache(self._fused), SharedLayers(has_names=False)
         self.default = self.fused(1, 1, 1)
         # Until a gradient is taken, it is assumed to be in the first argument that can have one.
         owners = zip(opened(self.jaxpr).invars, staged.positions(), strict=True)
@@ -159,7 +159,7 @@ class Planner:
         own = sorted(_formats(x) for x in self.default.sites() if x.eqn in live)
         return choices.batch_tiles == 1 or formats(self._body(choices)) == own
 
-    def _run(self, choices: Choices, shared: Shared, *values: Value) -> list[Value]:
+    def _run(self, choices: Choices, shared: SharedLayers, *values: Value) -> list[Value]:
         body, inner = self._body(choices), opened(self.jaxpr)
         if choices.batch_tiles == 1 or not self.examples:
             return apply(body, values, self.settings, shared)
@@ -231,7 +231,7 @@ class Planner:
 
     def run(self, args: Sequence[Value]) -> list[Value]:
         """Runs the function. Without a gradient it rounds as one in the `assumed` inputs would."""
-        shared = Shared(has_names=True)
+        shared = SharedLayers(has_names=True)
 
         def primal(*values: Value) -> list[Value]:
             choices = self.fit(self.assumed).choices if self.settings.memory else Choices()

@@ -17,7 +17,7 @@ from jax import lax
 from jmp_scale._common.trees import PyTree
 from jmp_scale._jaxpr import primitives as p, staging, walk
 from jmp_scale._jaxpr.inline import has_shardings
-from jmp_scale._jaxpr.replay import Env, bind, shard_map_like
+from jmp_scale._jaxpr.replay import Env, bind, scan_like, shard_map_like, while_like
 from jmp_scale._jaxpr.staging import Staged
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, opened
 from jmp_scale._precision.frozen import (
@@ -80,26 +80,22 @@ def _rearranged(eqn: Eqn, stored: _Stored, rest: Sequence[Value]) -> list[Value]
 
 
 def _scan(eqn: Eqn, args: list[Value]) -> list[Value]:
-    fixed, carried, sliced = ([args[i] for i in part] for part in walk.scan_inputs(eqn))
-    sliced = [_array(x) if isinstance(x, _Stored) and x.weight.ndim < 3 else x for x in sliced]
+    _, carried, sliced = walk.scan_inputs(eqn)
+    is_matrix = lambda x: isinstance(x, _Stored) and x.weight.ndim == 2
+    is_read = lambda i, x: i in carried or (i in sliced and is_matrix(x))
 
-    def trip(carry: list[Value], xs: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = _run(eqn.params["jaxpr"], [*fixed, *carry, *xs])
-        return _arrays(results[: len(carry)]), results[len(carry) :]
+    def trip(*values: Value) -> list[Value]:
+        results = _run(eqn.params["jaxpr"], values)
+        return [*_arrays(results[: len(carried)]), *results[len(carried) :]]
 
-    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
-    carry, stacks = lax.scan(trip, _arrays(carried), sliced, **options)
-    return [*carry, *stacks]
+    return scan_like(eqn, trip, [_array(x) if is_read(i, x) else x for i, x in enumerate(args)])
 
 
 def _while(eqn: Eqn, args: list[Value]) -> list[Value]:
-    test, body = walk.rewritable_bodies(eqn)
-    middle, end = eqn.params["cond_nconsts"], len(args) - len(eqn.outvars)
-    return lax.while_loop(
-        lambda carry: _run(test, [*args[:middle], *carry])[0],
-        lambda carry: _arrays(_run(body, [*args[middle:end], *carry])),
-        _arrays(args[end:]),
-    )
+    run = lambda body, *values: _arrays(_run(body, values))
+    test, body = (functools.partial(run, x) for x in walk.rewritable_bodies(eqn))
+    fixed = len(args) - len(eqn.outvars)
+    return while_like(eqn, test, body, [*args[:fixed], *_arrays(args[fixed:])])
 
 
 def _cond(eqn: Eqn, args: list[Value]) -> list[Value]:

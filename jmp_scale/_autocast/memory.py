@@ -134,11 +134,13 @@ def saved_bytes(
     by_scope: collections.Counter[str] = collections.Counter()
     by_dtype: collections.Counter[str] = collections.Counter()
     for scope, var in _residuals(fun, args, kwargs, positions, has_aux):
-        if size := nbytes(var):
+        size = nbytes(var)
+        if size:
             by_scope[scope] += size
             by_dtype[str(aval_of(var).dtype)] += size
     total, full = by_scope.total(), None
-    if (baseline := baseline or without_autocast(fun)) is not fun:
+    baseline = baseline or without_autocast(fun)
+    if baseline is not fun:
         full = sum(nbytes(var) for _, var in _residuals(baseline, args, kwargs, positions, has_aux))
     ratio = total / full if full else None
     return SavedBytes(

@@ -27,7 +27,6 @@ from jmp_scale._memory import group_sums
 from jmp_scale._memory.choices import Saving
 from jmp_scale._precision.recipes import Role
 
-HIDDEN = "hidden in "  # Starts the reason of a matmul in a body that cannot be rewritten.
 _NARROW_KERNEL = "Pallas kernel with narrow inputs"
 
 
@@ -189,23 +188,23 @@ def _plan_site(
 ) -> Site:
     name = walk.kind(eqn)
     if eqn.primitive is matmul_p:
-        return Site(eqn, place, None, "inner autocast", repeats)
+        return Site(eqn, place, None, rules.Left.INNER, repeats)
     if name == p.CUDNN_ATTENTION:
         return Site(eqn, place, None, "cuDNN attention kernel", repeats)
     if hidden_in == _NARROW_KERNEL:  # Its float32 matmuls are deliberate, so there is no warning.
         return Site(eqn, place, None, hidden_in, repeats)
-    exact = False
+    hidden = lambda name: Site(eqn, place, None, f"hidden in {name}", repeats, hidden_in=name)
     if name in p.MATMULS:
         place = dataclasses.replace(place, origins=place.origins[:2])  # Group sizes are no weight.
-        recipe, reason, exact = rules.decide(eqn, place, settings)
-    elif all(walk.aval_of(x).dtype != jnp.float32 for x in eqn.invars):
-        recipe, reason = None, "not float32"
-    else:
-        is_exempt = rules.FULL_PRECISION in place.scope
-        recipe, reason = None, rules.FULL_PRECISION if is_exempt else HIDDEN + name
-    if recipe and hidden_in:
-        recipe, reason = None, HIDDEN + hidden_in
-    return Site(eqn, place, recipe, reason, repeats, exact)
+        recipe, reason, exact, is_overridden = rules.decide(eqn, place, settings)
+        if recipe and hidden_in:
+            return hidden(hidden_in)
+        return Site(eqn, place, recipe, reason, repeats, exact, is_overridden=is_overridden)
+    if all(walk.aval_of(x).dtype != jnp.float32 for x in eqn.invars):
+        return Site(eqn, place, None, "not float32", repeats)
+    if rules.FULL_PRECISION in place.scope:
+        return Site(eqn, place, None, rules.FULL_PRECISION, repeats)
+    return hidden(name)
 
 
 def _inside(place: Place, eqn: Eqn, body: Jaxpr) -> Place:

@@ -120,7 +120,9 @@ def _formats(matmul: PlannedMatmul) -> str:
     if len(set(matmul.passes)) > 1:
         return " / ".join(matmul.passes)
     is_dtype = set(matmul.passes) <= {matmul.dtype}
-    return matmul.dtype + " scaled" * matmul.scaled if is_dtype else matmul.passes[0]
+    if not is_dtype:
+        return matmul.passes[0]
+    return f"{matmul.dtype} scaled" if matmul.scaled else matmul.dtype
 
 
 def _why(matmul: PlannedMatmul) -> str:
@@ -129,7 +131,8 @@ def _why(matmul: PlannedMatmul) -> str:
 
 
 def _flops(eqn: Eqn) -> int:
-    if operation := OPERATIONS.get(eqn.primitive.name):
+    operation = OPERATIONS.get(eqn.primitive.name)
+    if operation:
         return operation.sizes(eqn).flops
     return 0 if eqn.primitive.name in FOREIGN else kernels.attention_flops(eqn)
 
@@ -156,7 +159,7 @@ def describe(site: Site) -> PlannedMatmul:
         dtype=dtype.name,
         reduced=dtype.itemsize < 4,
         scaled=recipe is not None and recipe.scaled,
-        reason=site.reason,
+        reason=str(site.reason),
         fusion=site.fusion,
         passes=tuple(x.name for x in recipe.products) if recipe else (dtype.name,) * 3,
         number=site.place.label,

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from jmp_scale._jaxpr import primitives as p
-from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, Node, Step
+from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, FlatValue, Step
 from jmp_scale._matmul.ops import dot
 
 _MOST_CHOICES = 512  # More than any router has experts, and fewer than a vocabulary has words.
@@ -19,7 +19,7 @@ _LOOKUPS = {p.GATHER, "dynamic_slice"}
 _JOINS = {*p.MATMULS, *_LOOKUPS, "scatter", "scatter-add", "mul", "select_n", p.COND}
 
 
-def _scores(flat: Flat, node: Node, sums: int, seen: dict[Node, int]) -> Iterator[Step]:
+def _scores(flat: Flat, node: FlatValue, sums: int, seen: dict[FlatValue, int]) -> Iterator[Step]:
     """The matmuls that feed a value with no other matmul, and few sums, in between."""
     if sums <= seen.get(node, -1):
         return

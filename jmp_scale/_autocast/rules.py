@@ -16,8 +16,6 @@ from jmp_scale._matmul.ops import OPERATIONS
 from jmp_scale._precision.recipes import FLOAT32, PRESETS, Recipe, Role, with_scaling
 
 FULL_PRECISION = "full_precision"  # The named scope that switches autocast off.
-ALREADY_REDUCED = "already reduced"
-REQUESTED = "its precision was asked for"
 _LEAST_8_BIT_DIMENSION = 16
 _TILE = 8  # No matrix unit takes a shorter side.
 _LEARNED_CHANNELS = 16  # A depthwise layer has at least so many, and an image filter fewer.
@@ -25,10 +23,19 @@ _LEARNED_CHANNELS = 16  # A depthwise layer has at least so many, and an image f
 _LEAST_WIDTH, _LARGE_TABLE = 32, 2**15
 
 
+class Left(enum.StrEnum):
+    """The reasons for leaving a matmul alone on which other code acts."""
+
+    ALREADY_REDUCED = "already reduced"
+    REQUESTED = "its precision was asked for"
+    INNER = "inner autocast"
+
+
 class Decision(NamedTuple):
     recipe: Recipe | None  # None keeps the matmul's own dtypes.
     reason: str
     exact: bool = False  # Whether it must then be true float32, and not the platform's default.
+    is_overridden: bool = False
 
 
 class _Likeness(enum.IntEnum):
@@ -63,32 +70,37 @@ def decide(eqn: Eqn, place: Place, settings: Settings) -> Decision:
     dtypes = [aval_of(v).dtype for v in eqn.invars[:2]]
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
         return Decision(None, "not real floating point")
-    if (widest := max(dtype.itemsize for dtype in dtypes)) > 4:
+    widest = max(dtype.itemsize for dtype in dtypes)
+    if widest > 4:
         return Decision(None, "float64")
     # The recipe that the matmul has already, if the model is written in a narrow dtype.
     written = PRESETS.get(dtypes[0].name, PRESETS["bfloat16"]) if widest < 4 else None
     if widest == 1 or (written and FULL_PRECISION in place.scope):
-        return Decision(None, ALREADY_REDUCED)
+        return Decision(None, Left.ALREADY_REDUCED)
     if FULL_PRECISION in place.scope:
         return Decision(None, FULL_PRECISION, exact=True)
-    recipe, reason, exact = _by_override_or_policy(eqn, place, settings, written)
+    recipe, reason, exact, is_overridden = _by_override_or_policy(eqn, place, settings, written)
     if written and recipe in (None, written):
-        return Decision(None, ALREADY_REDUCED)
+        return Decision(None, Left.ALREADY_REDUCED)
     if recipe is None or (recipe == FLOAT32 and not written):
-        return Decision(None, reason, exact)
+        return Decision(None, reason, exact, is_overridden)
     if _asks_for_precision(eqn):
-        return Decision(None, ALREADY_REDUCED if written and reason == "policy" else REQUESTED)
+        return Decision(
+            None, Left.ALREADY_REDUCED if written and not is_overridden else Left.REQUESTED
+        )
     can_underflow = recipe.forward.bytes == 2 and jnp.finfo(recipe.element).nexp < 8
     if place.escapes_loss_scale and can_underflow and not recipe.scaled:
         recipe, reason = with_scaling(recipe, True, 0), f"{reason}; no loss scale reaches it"
-    return Decision(OPERATIONS[eqn.primitive.name].adapt(recipe, eqn, left_role(place)), reason)
+    recipe = OPERATIONS[eqn.primitive.name].adapt(recipe, eqn, left_role(place))
+    return Decision(recipe, reason, is_overridden=is_overridden)
 
 
 def _by_override_or_policy(
     eqn: Eqn, place: Place, settings: Settings, written: Recipe | None
 ) -> Decision:
     matches = (rule for rule in reversed(settings.overrides) if place.matches(rule[0]))
-    if (match := next(matches, None)) is None:
+    match = next(matches, None)
+    if match is None:
         return _by_policy(eqn, place, settings, written)
     pattern, override = match
     if isinstance(override, Passes):
@@ -97,18 +109,20 @@ def _by_override_or_policy(
     recipe = override or FLOAT32
     if eqn.primitive.name == p.CONVOLUTION and recipe.in_16_bits().products != recipe.products:
         return _widened(recipe, "convolution")
-    return Decision(recipe, f"override {pattern!r}", exact=True)
+    return Decision(recipe, f"override {pattern!r}", exact=True, is_overridden=True)
 
 
 def _by_policy(eqn: Eqn, place: Place, settings: Settings, written: Recipe | None) -> Decision:
     if any(path_matches(pattern, path) for pattern in settings.exempt for path in place.paths):
         return Decision(None, "exempt in the policy", exact=True)
-    if (recipe := settings.recipe) is None:
+    recipe = settings.recipe
+    if recipe is None:
         return Decision(None, "policy")
-    if reason := _gains_nothing(eqn, place) or _needs_precision(eqn, place) or place.arithmetic:
+    reason = _gains_nothing(eqn, place) or _needs_precision(eqn, place) or place.arithmetic
+    if reason:
         return Decision(None, reason, exact=True)
     if recipe.forward.bytes == 1 and (obstacle := _unfit_for_8_bits(eqn, place, recipe)):
-        return Decision(written, ALREADY_REDUCED) if written else _widened(recipe, obstacle)
+        return Decision(written, Left.ALREADY_REDUCED) if written else _widened(recipe, obstacle)
     return Decision(recipe, "policy")
 
 

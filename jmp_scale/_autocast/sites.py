@@ -24,6 +24,8 @@ class Site:
       repeats: How often the scans around it run it.
       exact: Whether, with no recipe, it runs in true float32.
       fusion: What it is fused into, or why it is not, in words for the user.
+      is_overridden: Whether an override set its format.
+      hidden_in: The operation that keeps it from being rewritten, if any.
     """
 
     eqn: Eqn
@@ -33,6 +35,8 @@ class Site:
     repeats: int
     exact: bool = False
     fusion: str = ""
+    is_overridden: bool = False
+    hidden_in: str = ""
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
@@ -50,7 +54,9 @@ class Site:
     @property
     def is_narrow(self) -> bool:
         return (
-            self.recipe.forward.bytes < 4 if self.recipe else self.reason == rules.ALREADY_REDUCED
+            self.recipe.forward.bytes < 4
+            if self.recipe
+            else self.reason is rules.Left.ALREADY_REDUCED
         )
 
     def spec(self, saves_narrow: bool) -> Spec:

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from jmp_scale._autocast.report import make_plan
-from jmp_scale._calibrate.call import Call, trace_call
-from jmp_scale._calibrate.matmuls import POLICY, Gemm, Matmul, Mix, changed_matmuls, overrides_for
+from jmp_scale._calibrate.call import CalibratedCall, trace_call
+from jmp_scale._calibrate.matmuls import POLICY, Gemm, Mix, Tunable, changed_matmuls, overrides_for
 from jmp_scale._calibrate.measure import HUGE, SquaredErrors, measure
 from jmp_scale._calibrate.probe import Probe
 from jmp_scale._calibrate.report import Calibration, Contribution
-from jmp_scale._calibrate.search import Search
+from jmp_scale._calibrate.search import MixSearch
 from jmp_scale._common.progress import Stages, stages_shown
 from jmp_scale._common.trees import PyTree
 from jmp_scale._diagnose.reference import TOLERANCE, check_tolerance
@@ -94,7 +94,7 @@ def calibrate(
     return report
 
 
-def _make_probe(call: Call, matmuls: Sequence[Matmul]) -> tuple[Call, Probe]:
+def _make_probe(call: CalibratedCall, matmuls: Sequence[Tunable]) -> tuple[CalibratedCall, Probe]:
     """Probes the gradient, or the output if JAX cannot differentiate the call."""
     try:
         return call, Probe(call, matmuls)
@@ -104,21 +104,21 @@ def _make_probe(call: Call, matmuls: Sequence[Matmul]) -> tuple[Call, Probe]:
         return call, Probe(call, matmuls)
 
 
-def _run_budget(call: Call, matmuls: Sequence[Matmul], probe: Probe) -> int:
+def _run_budget(call: CalibratedCall, matmuls: Sequence[Tunable], probe: Probe) -> int:
     """How many runs of the probe to spend on measuring."""
     work = sum(matmuls[gemm.matmul].flops for gemm in probe.gemms)
     work += _ROUNDING * sum(x.size for x in call.program.inputs)
     return int(min(max(_WORK / (work + 1), _MIN_RUNS), _MAX_RUNS))
 
 
-def _calibrated(call: Call, tolerance: float, stages: Stages) -> Calibration:
+def _calibrated(call: CalibratedCall, tolerance: float, stages: Stages) -> Calibration:
     stages.start("Compiling, and running in float32")
     matmuls = changed_matmuls(call)
     call, probe = _make_probe(call, matmuls)
     policy_error = probe.error(dict.fromkeys(probe.gemms, POLICY))
     runs = _run_budget(call, matmuls, probe)
     squares = measure(probe, matmuls, runs, stages)
-    search = Search(matmuls, squares, lambda mix: stages.advance(probe.error(mix)))
+    search = MixSearch(matmuls, squares, lambda mix: stages.advance(probe.error(mix)))
 
     def real_error(mix: Mix) -> float:
         stages.start("Verifying the mix under autocast")
@@ -158,7 +158,7 @@ def _calibrated(call: Call, tolerance: float, stages: Stages) -> Calibration:
     )
 
 
-def _contribution(matmul: Matmul, gemm: Gemm, squares: SquaredErrors, mix: Mix) -> Contribution:
+def _contribution(matmul: Tunable, gemm: Gemm, squares: SquaredErrors, mix: Mix) -> Contribution:
     square = squares[gemm, POLICY]
     return Contribution(
         pattern=matmul.pattern,

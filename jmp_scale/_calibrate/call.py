@@ -15,7 +15,7 @@ from jmp_scale._autocast.frozen import stage_any
 from jmp_scale._autocast.settings import Settings, make_settings
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, is_inexact
-from jmp_scale._diagnose.program import Program, check_concrete, loss_only
+from jmp_scale._diagnose.program import TracedLoss, check_concrete, loss_only
 from jmp_scale._diagnose.trained import Argnums, weights_of
 from jmp_scale._jaxpr.walk import Jaxpr, Value
 from jmp_scale._precision.policy import Policy
@@ -25,7 +25,7 @@ _Flat = Callable[[Sequence[Value]], list[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class CalibratedCall:
     """A call, with the policy to try on it.
 
     Attributes:
@@ -40,14 +40,14 @@ class Call:
     fun: Callable[..., list[Value]]
     args: Sequence[PyTree]
     policy: Policy
-    program: Program
+    program: TracedLoss
     result_count: int
 
     @property
     def has_gradient(self) -> bool:
         return bool(self.program.trained)
 
-    def by_output(self) -> "Call":
+    def by_output(self) -> "CalibratedCall":
         """The same call, judged by its output and not by its gradient."""
         return dataclasses.replace(self, program=dataclasses.replace(self.program, weights={}))
 
@@ -84,7 +84,7 @@ def trace_call(
     policy: Policy,
     argnums: Argnums | None,
     has_aux: bool,
-) -> Call:
+) -> CalibratedCall:
     check_concrete(args, "args")
     fun = without_autocast(fun)
     if inspect.ismethod(fun) and nnx.is_node(owner := fun.__self__):
@@ -110,4 +110,4 @@ def trace_call(
     weights = {}
     if is_scalar and args and argnums is not None:
         weights = weights_of(staged, args, argnums)
-    return Call(results, args, policy, Program.of(staged, weights), count)
+    return CalibratedCall(results, args, policy, TracedLoss.of(staged, weights), count)

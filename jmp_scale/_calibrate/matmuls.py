@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from jmp_scale._autocast.origins import Leaf
 from jmp_scale._autocast.sites import Site
-from jmp_scale._calibrate.call import Call, Overrides
+from jmp_scale._calibrate.call import CalibratedCall, Overrides
 from jmp_scale._diagnose.interpreter import Location
 from jmp_scale._diagnose.matmuls import matmuls_of
 from jmp_scale._jaxpr.walk import Value, aval_of, size
 from jmp_scale._matmul.ops import OPERATIONS
 from jmp_scale._precision.recipes import FLOAT32, PASSES, PRESETS, Recipe, Role
 
-# The levels of precision that a pass can have, from narrow to wide. They index `Matmul.recipes`.
+# The levels of precision that a pass can have, from narrow to wide. They index `Tunable.recipes`.
 POLICY, HALF, FULL = range(3)
 
 
@@ -31,7 +31,7 @@ Mix = Mapping[Gemm, int]  # A level for each GEMM.
 
 
 @dataclasses.dataclass(frozen=True)
-class Matmul:
+class Tunable:
     """What one override selects: a matmul, or several that share a weight or cannot be told apart.
 
     Attributes:
@@ -87,7 +87,7 @@ def _patterns(sites: Sequence[Site], inputs: Sequence[Value]) -> Iterator[str]:
             yield site.place.label
 
 
-def _matmul(pattern: str, members: Sequence[tuple[Site, Location]]) -> Matmul:
+def _matmul(pattern: str, members: Sequence[tuple[Site, Location]]) -> Tunable:
     site, where = members[0]
     assert site.recipe
     dtypes = [aval_of(v).dtype for v in site.eqn.invars[:2]]
@@ -101,21 +101,21 @@ def _matmul(pattern: str, members: Sequence[tuple[Site, Location]]) -> Matmul:
     flops = (OPERATIONS[x.eqn.primitive.name].sizes(x.eqn).flops * x.repeats for x, _ in members)
     module = _weight(site) if pattern == glob.escape(_weight(site)) else where.module
     recipes = site.recipe, half, FLOAT32
-    return Matmul(pattern, module, where.line, sum(flops), recipes, tuple(levels))
+    return Tunable(pattern, module, where.line, sum(flops), recipes, tuple(levels))
 
 
-def changed_matmuls(call: Call) -> list[Matmul]:
+def changed_matmuls(call: CalibratedCall) -> list[Tunable]:
     """The matmuls that the policy changes, in program order."""
-    sites = list(call.program.plan(call.settings({})).sites())
+    found = matmuls_of(call.program, call.settings({}))
     members = collections.defaultdict(list)
-    patterns = _patterns(sites, call.program.inputs)
-    for site, pattern, seen in zip(sites, patterns, matmuls_of(call.program), strict=True):
-        if site.recipe:
-            members[pattern].append((site, seen.where))
+    patterns = _patterns([each.site for each in found], call.program.inputs)
+    for each, pattern in zip(found, patterns, strict=True):
+        if each.site.recipe:
+            members[pattern].append((each.site, each.where))
     return [_matmul(*item) for item in members.items()]
 
 
-def overrides_for(matmuls: Sequence[Matmul], mix: Mix, has_gradient: bool) -> Overrides:
+def overrides_for(matmuls: Sequence[Tunable], mix: Mix, has_gradient: bool) -> Overrides:
     """The `overrides` that give a mix. Without a gradient, the forward format serves all passes."""
     found: Overrides = {}
     for i, matmul in enumerate(matmuls):

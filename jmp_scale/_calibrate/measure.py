@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from jmp_scale._calibrate.matmuls import FULL, Gemm, Matmul
+from jmp_scale._calibrate.matmuls import FULL, Gemm, Tunable
 from jmp_scale._calibrate.probe import Probe
 from jmp_scale._common.progress import Stages
 
@@ -27,14 +27,15 @@ class _Group:
 def _weights(probe: Probe, stages: Stages) -> Mapping[Gemm, float]:
     """Numbers in proportion to which the GEMMs of a group share its squared error."""
     stages.start("Estimating every matmul's error at once", _SEEDS)
-    if (estimate := probe.estimator()) is None:
+    estimate = probe.estimator()
+    if estimate is None:
         return dict.fromkeys(probe.gemms, 1.0)
     draws = [stages.advance(estimate(seed)) for seed in range(_SEEDS)]
     sums = {gemm: sum(draw[gemm] for draw in draws) for gemm in probe.gemms}
     return {gemm: x + 1 / HUGE if math.isfinite(x) else HUGE for gemm, x in sums.items()}
 
 
-def measure(probe: Probe, matmuls: Sequence[Matmul], runs: int, stages: Stages) -> SquaredErrors:
+def measure(probe: Probe, matmuls: Sequence[Tunable], runs: int, stages: Stages) -> SquaredErrors:
     """Runs each GEMM alone if that takes at most `runs` runs, and otherwise runs them in groups.
 
     A group's error is divided among its members by the probe's estimate. The estimate cannot stand
@@ -66,7 +67,7 @@ def measure(probe: Probe, matmuls: Sequence[Matmul], runs: int, stages: Stages) 
 
 def _bisect(
     entries: Sequence[tuple[Gemm, int]],
-    matmuls: Sequence[Matmul],
+    matmuls: Sequence[Tunable],
     run: Callable[[Sequence[Gemm], int], _Group],
     runs: int,
 ) -> list[_Group]:
@@ -78,7 +79,8 @@ def _bisect(
     groups = [run(gemms, level) for (level, *_), gemms in alike.items()]
     for _ in range((runs - len(groups)) // 2):
         worst = max(groups, key=lambda group: (len(group.gemms) > 1, group.squared_error))
-        if not (middle := len(worst.gemms) // 2):
+        middle = len(worst.gemms) // 2
+        if not middle:
             break
         groups.remove(worst)
         groups += [run(part, worst.level) for part in (worst.gemms[:middle], worst.gemms[middle:])]

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scale._calibrate import emulation
-from jmp_scale._calibrate.call import Call
-from jmp_scale._calibrate.matmuls import FULL, POLICY, Gemm, Matmul, Mix
+from jmp_scale._calibrate.call import CalibratedCall
+from jmp_scale._calibrate.matmuls import FULL, POLICY, Gemm, Mix, Tunable
 from jmp_scale._calibrate.replay import evaluate
 from jmp_scale._common.trees import widen
 from jmp_scale._diagnose.reference import Reference, in_float32
@@ -20,22 +20,28 @@ from jmp_scale._jaxpr import walk
 from jmp_scale._jaxpr.walk import Eqn, Value
 from jmp_scale._matmul.primitive import matmul_p
 from jmp_scale._matmul.spec import RESULT, Spec
-from jmp_scale._precision.recipes import FLOAT32, Recipe
+from jmp_scale._precision.recipes import FLOAT32, Product, Recipe
 
 # Replaces a GEMM. It takes its spec in each narrow format, its control value, and its operands.
 _Emulate = Callable[[tuple[Spec, ...], jax.Array, list[Value]], jax.Array]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Marked(Product):
+    """A float32 product that says which matmul it belongs to, to be found in the gradient."""
+
+    matmul: int = 0
+
+
 def _marker(matmul: int) -> Recipe:
-    """Float32, named by the matmul's index so that its GEMMs can be found in the gradient."""
-    return FLOAT32.with_products(dataclasses.replace(x, name=str(matmul)) for x in FLOAT32.products)
+    return FLOAT32.with_products(_Marked(**vars(x), matmul=matmul) for x in FLOAT32.products)
 
 
 def _gemm(eqn: Eqn) -> Gemm | None:
     spec = eqn.params["spec"]
-    if not spec.product.name.isdigit():
+    if not isinstance(spec.product, _Marked):
         return None
-    return Gemm(int(spec.product.name), (spec.roles[RESULT] + 1) % 3)
+    return Gemm(spec.product.matmul, (spec.roles[RESULT] + 1) % 3)
 
 
 def _random_signs(seed: jax.Array, like: Sequence[Value]) -> list[jax.Array]:
@@ -55,7 +61,7 @@ class Probe:
     Everything else runs in float32, whatever dtypes the function was written in.
     """
 
-    def __init__(self, call: Call, matmuls: Sequence[Matmul]) -> None:
+    def __init__(self, call: CalibratedCall, matmuls: Sequence[Tunable]) -> None:
         markers = tuple((matmul.pattern, _marker(i)) for i, matmul in enumerate(matmuls))
         settings = dataclasses.replace(
             call.settings({}), recipe=None, overrides=markers, recompute="off", fuse="off"
@@ -76,7 +82,8 @@ class Probe:
         control_of = dict(zip(self.gemms, controls, strict=True))
 
         def multiply(eqn: Eqn, args: list[Value]) -> list[Value]:
-            if (gemm := _gemm(eqn)) is None:
+            gemm = _gemm(eqn)
+            if gemm is None:
                 return in_float32(eqn, args)
             matmul, spec = self._matmuls[gemm.matmul], eqn.params["spec"]
             recipes = (matmul.recipes[level] for level in matmul.levels if level != FULL)

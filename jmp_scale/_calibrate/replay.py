@@ -1,14 +1,14 @@
 """Tracing a program again in true float32, with `autocast`'s matmuls left to the caller."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from jax import lax
 
 from jmp_scale._common.trees import widen
 from jmp_scale._diagnose.reference import in_float32
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.replay import Env, shard_map_like
+from jmp_scale._jaxpr.replay import Env, scan_like, shard_map_like, while_like
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value
 from jmp_scale._matmul.primitive import matmul_p
 
@@ -33,25 +33,11 @@ def _equation(multiply: Multiply, eqn: Eqn, args: list[Value]) -> list[Value]:
     args = list(map(widen, args))
     bodies = [functools.partial(evaluate, x, multiply) for x in walk.rewritable_bodies(eqn)]
     if name == p.SCAN:
-        return _scan(eqn, bodies[0], args)
+        return scan_like(eqn, bodies[0], args)
     if name == p.COND:
         return lax.switch(args[0], bodies, *args[1:])
     if name == p.WHILE:
-        first = eqn.params["cond_nconsts"]
-        start = first + eqn.params["body_nconsts"]
-        condition = lambda carry: bodies[0](*args[:first], *carry)[0]
-        return lax.while_loop(condition, lambda x: bodies[1](*args[first:start], *x), args[start:])
+        return while_like(eqn, bodies[0], bodies[1], args)
     if name == p.SHARD_MAP:
         return shard_map_like(eqn, bodies[0], args)
     return bodies[0](*args)
-
-
-def _scan(eqn: Eqn, body: Callable[..., list[Value]], args: Sequence[Value]) -> list[Value]:
-    shared, first, sliced = ([args[i] for i in part] for part in walk.scan_inputs(eqn))
-
-    def step(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = body(*shared, *carry, *slices)
-        return results[: len(carry)], results[len(carry) :]
-
-    last, stacked = lax.scan(step, first, sliced, eqn.params["length"], eqn.params["reverse"])
-    return [*last, *stacked]

@@ -54,7 +54,8 @@ class Contribution:
     @property
     def layer(self) -> str:
         """The name up to its first number, such as `blocks/3`. The report groups by this."""
-        return found[0] if (found := _LAYER.match(self.name)) else self.name
+        found = _LAYER.match(self.name)
+        return found[0] if found else self.name
 
 
 def _percent(error: float) -> str:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jmp_scale._calibrate.matmuls import POLICY, Gemm, Matmul, Mix
+from jmp_scale._calibrate.matmuls import POLICY, Gemm, Mix, Tunable
 from jmp_scale._calibrate.measure import HUGE, SquaredErrors
 from jmp_scale._precision.recipes import bits_of
 
@@ -24,14 +24,14 @@ class _Step(NamedTuple):
     gain_per_cost: float
 
 
-class Search:
+class MixSearch:
     """The mixes from the policy's to the widest, each one step wider than the one before.
 
     The steps that remove the most error for their cost come first.
     """
 
     def __init__(
-        self, matmuls: Sequence[Matmul], squares: SquaredErrors, error: Callable[[Mix], float]
+        self, matmuls: Sequence[Tunable], squares: SquaredErrors, error: Callable[[Mix], float]
     ) -> None:
         self._matmuls, self._squares, self._error = matmuls, squares, error
         self._gemms = sorted({gemm for gemm, _ in squares})
@@ -85,7 +85,8 @@ class Search:
             # The prediction, corrected by the last run, usually finds it in a run or two.
             guess = sum(ratio * square > limit**2 for square in self._predicted)
             count = min(max(guess, low + 1), high - 1) if attempt < _GUESSES else (low + high) // 2
-            if (found := self._error(self._after(count))) <= limit:
+            found = self._error(self._after(count))
+            if found <= limit:
                 high, error = count, found
             else:
                 low = count
@@ -102,6 +103,7 @@ class Search:
                     break
                 if error**2 + self._gain(gemm, level, mix[gemm]) <= limit**2:
                     retries -= 1
-                    if (found := self._error({**mix, gemm: level})) <= limit:
+                    found = self._error({**mix, gemm: level})
+                    if found <= limit:
                         mix[gemm], error = level, found
         return mix

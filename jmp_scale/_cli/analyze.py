@@ -14,10 +14,8 @@ def run(args: argparse.Namespace) -> int:
     settings = {key: getattr(args, key) for key in ("window", "min_improvement", "min_plateau")}
     found = [(path, run) for path in args.logs for run in dynamics.read_log(path, **options)]
     if len({run.name for _, run in found}) < len(found):  # As for many a `metrics.csv`.
-        found = [
-            (path, dataclasses.replace(r, name=str(path) + f": {r.name}" * (r.name != path.name)))
-            for path, r in found
-        ]
+        name_of = lambda path, run: str(path) if run.name == path.name else f"{path}: {run.name}"
+        found = [(path, dataclasses.replace(run, name=name_of(path, run))) for path, run in found]
     analyses = [dynamics.analyze(run, **settings) for _, run in found]
     comparisons = []
     if args.reference:

@@ -30,7 +30,7 @@ WIDTH, LAYERS, HEADS, LOOKBACK = 96, 2, 4, 4
 TEMPERATURE = 0.6
 
 
-class Program(NamedTuple):
+class Trainer(NamedTuple):
     start: jax.stages.Wrapped  # From a key to the first state.
     step: jax.stages.Wrapped
     shapes: tuple[PyTree, ...]  # Of the step's arguments.
@@ -39,7 +39,7 @@ class Program(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    program: Program
+    program: Trainer
     params: PyTree
     validation_loss: float
     step_seconds: float
@@ -52,7 +52,7 @@ def _model(corpus: Corpus, width: int | None = None) -> Transformer:
 
 
 @functools.cache  # Runs that differ only in their seed compile once.
-def _program(model: Transformer, config: jms.Config, steps: int, learning_rate: float) -> Program:
+def _program(model: Transformer, config: jms.Config, steps: int, learning_rate: float) -> Trainer:
     schedule = optax.warmup_cosine_decay_schedule(
         learning_rate / 10, learning_rate, steps // 10, steps, learning_rate / 50
     )
@@ -61,7 +61,7 @@ def _program(model: Transformer, config: jms.Config, steps: int, learning_rate: 
     start = jax.jit(lambda key: init(model.init(key, example[:, 1:])))
     shapes = start.eval_shape(jax.random.key(0)), example
     rates = np.asarray(schedule(jnp.arange(steps)))
-    return Program(start, jax.jit(step, donate_argnums=0), shapes, rates)
+    return Trainer(start, jax.jit(step, donate_argnums=0), shapes, rates)
 
 
 # In float32, so that all policies are judged alike.
@@ -159,7 +159,7 @@ def run(args: argparse.Namespace) -> int:
             is_chosen = policy == args.policy
             scaled = is_chosen and args.per_matmul_scale
             name = f"mixed ({format_of(jms.get_policy(policy))})" if policy == "mixed" else policy
-            name += ", per-matmul scale" * scaled
+            name += ", per-matmul scale" if scaled else ""
             bits = {key: n for key, n in widths.items() if is_chosen and n < 32}
             name += "".join(f", {key}={n}" for key, n in bits.items())
             task = progress.add_task(name, total=args.steps)

@@ -54,7 +54,8 @@ def cast_like(new: PyTree, old: PyTree) -> PyTree:
     def cast(x: Any, like: Any) -> Any:
         if not (is_array(like) or isinstance(like, bool | int | float)):
             return x
-        is_key = jnp.issubdtype(dtype := jax.typeof(like).dtype, jax.dtypes.extended)
+        dtype = jax.typeof(like).dtype
+        is_key = jnp.issubdtype(dtype, jax.dtypes.extended)
         return x if is_key else jax.lax.convert_element_type(x, dtype)
 
     return jax.tree.map(cast, new, old)

@@ -48,7 +48,8 @@ class _Risk(NamedTuple):
 def _risk(row: Range, f: NumberFormat, scale: float = 1.0) -> _Risk:
     if row.nonfinite:
         return _Risk(3, 0, "not finite")
-    if (reach := row.largest * scale / overflow_threshold(f)) >= 1:
+    reach = row.largest * scale / overflow_threshold(f)
+    if reach >= 1:
         return _Risk(2, reach, "overflow")
     # A value under the normal range is off by up to half a step, or by all of itself.
     small = ((1.5 * 2.0**e * scale, n) for e, n in row.histogram.items() if e < 0)
@@ -67,7 +68,7 @@ def _range_of(dtype: Format) -> NumberFormat:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return printable(", ".join(names[:_SHOWN])) + more
 
 
@@ -112,7 +113,8 @@ class Audit(Report):
         It is a power of two, and at most 2**24. The values of a pytree are taken to be gradients.
         """
         rows = [row for row in self.ranges if row.kind.endswith(("gradient", "value"))]
-        if not (largest := max((row.largest for row in rows), default=0.0)):
+        largest = max((row.largest for row in rows), default=0.0)
+        if not largest:
             return 1.0
         room = math.log2(_range_of(dtype).max / _HEADROOM) - math.log2(largest)
         return 2.0 ** max(min(math.floor(room), 24), -126)
@@ -133,7 +135,8 @@ class Audit(Report):
 
         It returns None for the audit of a pytree, and for a format that is as wide as float32.
         """
-        if (name := trial_name(dtype)) in self._trials or not _range_of(name).reduced:
+        name = trial_name(dtype)
+        if name in self._trials or not _range_of(name).reduced:
             return self._trials.get(name)
         if self._function:
             required = [x for x in self._out_of_range(name, "matmul") if x in self.patterns]
@@ -153,7 +156,8 @@ class Audit(Report):
         the gradient is out of tolerance. A function's gradients are judged at the suggested scale.
         """
         names = self._out_of_range(dtype)
-        if (trial := self.trial(dtype)) and not trial.accurate:
+        trial = self.trial(dtype)
+        if trial and not trial.accurate:
             found = [*trial.remedy.patterns, *trial.remedy.lines] if trial.remedy else []
             names = (names + found) or [trial.worst_leaf or "(the gradient)"]
         return tuple(dict.fromkeys(names))
@@ -164,7 +168,8 @@ class Audit(Report):
 
     def overrides(self, dtype: Format = "float16") -> dict[str, str]:
         """Returns the `overrides` that made the gradient accurate in the format's trial."""
-        if trial := self.trial(dtype):
+        trial = self.trial(dtype)
+        if trial:
             return trial.remedy.overrides if trial.remedy else {}
         # A stored audit may hold ranges only.
         names = (name for name in self._out_of_range(dtype, "matmul") if name in self.patterns)
@@ -190,7 +195,7 @@ class Audit(Report):
         shown = self._worst_first("float16")[:_SHOWN] if is_long else self._risks("float16")
         rows = [
             (
-                *(row.name, *[", ".join(map(str, row.depth))] * has_depth),
+                *(row.name, *([", ".join(map(str, row.depth))] if has_depth else [])),
                 *(row.kind, row.min, row.max, row.norm),
                 *(f"{share:.2%}" for share in row.shares["float16"].values()),
                 risk.note or ("" if row.count else "empty"),
@@ -198,7 +203,7 @@ class Audit(Report):
             for row, risk in shown
         ]
         figures = ("min", "max", "norm", "overflow", "subnormal", "vanish")
-        text = table(("name", *["depth"] * has_depth, "kind", *figures, "note"), rows)
+        text = table(("name", *(["depth"] if has_depth else []), "kind", *figures, "note"), rows)
         if is_long:
             text += f"\nThese are the worst {_SHOWN} of the {len(self.ranges)} rows in `ranges`."
         return f"{text}\nThe shares are of non-zero values, unscaled, in float16."
@@ -206,15 +211,18 @@ class Audit(Report):
     def __str__(self) -> str:
         lines = [self._table()]
         for name in self._formats():
-            if out_of_range := self._out_of_range(name):
+            out_of_range = self._out_of_range(name)
+            if out_of_range:
                 lines.append(f"Not safe if cast wholly to {name}: {_listed(out_of_range)}.")
             elif at_risk := self.at_risk(name):
                 lines.append(f"Not safe in {name}, because of rounding: {_listed(at_risk)}.")
             else:
                 lines.append(f"Safe in {name}.")
-            if trial := self.trial(name):
+            trial = self.trial(name)
+            if trial:
                 lines.append(printable(trial))
-        whose = ", if these are gradients" * any(row.kind == "value" for row in self.ranges)
+        has_values = any(row.kind == "value" for row in self.ranges)
+        whose = ", if these are gradients" if has_values else ""
         lines.append(f"Suggested loss scale{whose}: {self.suggested_scale():g}.")
         return "\n".join(lines)
 

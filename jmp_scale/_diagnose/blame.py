@@ -66,13 +66,15 @@ def describe(x: Value) -> str:
     finite = np.abs(finite) if np.iscomplexobj(finite) else finite
     if finite.size:
         text += f" from {finite.min():.4g} to {finite.max():.4g}"
-    if bad := bad_values(x):
+    bad = bad_values(x)
+    if bad:
         text += f", {values.size - finite.size} not finite ({', '.join(sorted(bad))})"
     return text
 
 
 def blame_argument(x: Value, name: str) -> Blame | None:
-    if not (bad := bad_values(x)):
+    bad = bad_values(x)
+    if not bad:
         return None
     rank = PROBABLE_MASK if bad == {"-inf"} else FAULT
     return Blame(rank, -1, None, result=describe(x), argument=name)

@@ -12,7 +12,7 @@ from jmp_scale._autocast.api import autocast
 from jmp_scale._common.trees import is_narrow, path_matches
 from jmp_scale._diagnose.interpreter import Interpreter, Location
 from jmp_scale._diagnose.matmuls import Matmul, matmuls_of
-from jmp_scale._diagnose.program import Program
+from jmp_scale._diagnose.program import TracedLoss
 from jmp_scale._diagnose.reference import (
     Reference,
     as_traced,
@@ -61,7 +61,7 @@ class Remedy:
         return {glob.escape(name): "float32" for name in self.patterns}
 
     def __str__(self) -> str:
-        parts = [f"Give autocast overrides={self.overrides}."] * bool(self.patterns)
+        parts = [f"Give autocast overrides={self.overrides}."] if self.patterns else []
         if self.lines:
             lines = ", ".join(self.lines)
             parts.append(f"Wrap in full_precision, with no cast inside, the code at {lines}.")
@@ -75,12 +75,14 @@ def _minimize(names: Sequence[str], works: Callable[[list[str]], bool]) -> list[
     blocks, runs = collections.deque([kept]), 0
     while blocks and runs < _MAX_RUNS:
         block = blocks.popleft()
-        if rest := [name for name in kept if name not in block]:
+        rest = [name for name in kept if name not in block]
+        if rest:
             runs += 1
             if works(rest):
                 kept = rest
                 continue
-        if half := len(block) // 2:
+        half = len(block) // 2
+        if half:
             blocks += block[:half], block[half:]
     return kept
 
@@ -98,7 +100,7 @@ class Experiment:
       recast: A policy for its reduced matmuls to run under, in place of their own formats.
     """
 
-    program: Program
+    program: TracedLoss
     reference: Reference
     recast: Policy | None = None
 
@@ -201,6 +203,7 @@ class Experiment:
         leaves = (w for w in self._operations if not walk.rewritable_bodies(w.eqn))
         for names in ((m.name for m in reduced), (w.line for w in leaves if is_narrow_work(w))):
             candidates = [name for name in dict.fromkeys(names) if name not in required]
-            if found := _minimize(candidates, lambda some: works(remedy(some))):
+            found = _minimize(candidates, lambda some: works(remedy(some)))
+            if found:
                 return remedy(found)
         return None

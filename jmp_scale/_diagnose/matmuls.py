@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from jmp_scale._autocast.origins import Leaf
 from jmp_scale._autocast.plan import Body
-from jmp_scale._autocast.settings import make_settings
+from jmp_scale._autocast.settings import Settings, make_settings
 from jmp_scale._autocast.sites import Site
 from jmp_scale._diagnose.interpreter import Location
-from jmp_scale._diagnose.program import Program
+from jmp_scale._diagnose.program import TracedLoss
 from jmp_scale._diagnose.reference import is_reduced_matmul
 from jmp_scale._diagnose.rewrite import operand_dtypes
 from jmp_scale._jaxpr.walk import Eqn, all_eqns
@@ -40,11 +40,11 @@ def _located(body: Body, around: tuple[Eqn, ...]) -> Iterator[tuple[Site, tuple[
             yield from _located(inner, (*around, eqn))
 
 
-def matmuls_of(program: Program) -> list[Matmul]:
-    """The matmuls of the forward pass, reduced or not."""
-    unchanged = make_settings(get_policy("float32"), False, 0, None, "off", (), "off")
+def matmuls_of(program: TracedLoss, settings: Settings | None = None) -> list[Matmul]:
+    """The forward pass's matmuls, as `settings` would run them. Their numbers never change."""
+    settings = settings or make_settings(get_policy("float32"), False, 0, None, "off", (), "off")
     found = []
-    for site, eqns in _located(program.plan(unchanged), ()):
+    for site, eqns in _located(program.plan(settings), ()):
         leaves = [x for x in site.place.origins if isinstance(x, Leaf)]
         weights = [x.path for x in leaves if program.is_weight(x.position)]
         where = Location(eqns, weight=weights[-1] if weights else None)
@@ -53,12 +53,12 @@ def matmuls_of(program: Program) -> list[Matmul]:
     return found
 
 
-def recipes_of(program: Program) -> set[Recipe]:
+def recipes_of(program: TracedLoss) -> set[Recipe]:
     eqns = all_eqns(program.forward)
     return {eqn.params["spec"].recipe for eqn in eqns if eqn.primitive is matmul_p}
 
 
-def coarsest_format(program: Program) -> str | None:
+def coarsest_format(program: TracedLoss) -> str | None:
     """The coarsest format that the program's matmuls already run in, in any pass."""
     eqns = filter(is_reduced_matmul, all_eqns(program.forward))
     names = {str(operand_dtypes(eqn)[0]) for eqn in eqns if eqn.primitive is not matmul_p}

@@ -15,7 +15,7 @@ from jmp_scale._diagnose import remedies
 from jmp_scale._diagnose.blame import FAULT, Blame, Tracker, bad_values, blame_argument, describe
 from jmp_scale._diagnose.interpreter import Interpreter, Location, Tagged
 from jmp_scale._diagnose.matmuls import matmuls_of
-from jmp_scale._diagnose.program import Program, producer, trace_loss, trace_without_autocast
+from jmp_scale._diagnose.program import TracedLoss, producer, trace_loss, trace_without_autocast
 from jmp_scale._diagnose.reference import Reference, norm
 from jmp_scale._diagnose.trained import Argnums, is_masked
 from jmp_scale._matmul.primitive import matmul_p
@@ -90,7 +90,7 @@ def _origin_key(blame: Blame) -> object:
     return blame.where and (blame.where.line, blame.where.scope, blame.where.eqn.primitive)
 
 
-def _largest_finite_scale(program: Program, scale: float) -> float | None:
+def _largest_finite_scale(program: TracedLoss, scale: float) -> float | None:
     jaxpr = program.value_and_grad
     run = jax.jit(lambda consts, *args: all_finite(jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *args)))
     lower = (2.0**n for n in range(math.ceil(math.log2(scale)) - 1, -1, -1))
@@ -103,7 +103,9 @@ class _Verdict(NamedTuple):
     matmuls: tuple[str, ...] = ()
 
 
-def _verdict(given: Program, plain: Program, blame: Blame, phase: str, scale: float) -> _Verdict:
+def _verdict(
+    given: TracedLoss, plain: TracedLoss, blame: Blame, phase: str, scale: float
+) -> _Verdict:
     if blame.argument:
         advice = f"Bad input data: {blame.argument} is not finite. Fix it where it is made."
         return _Verdict("input", advice)
@@ -133,7 +135,7 @@ def _verdict(given: Program, plain: Program, blame: Blame, phase: str, scale: fl
     return _Verdict("float32", advice)
 
 
-def _note_on_masks(program: Program, grads: list[Tagged], state: PyTree) -> str:
+def _note_on_masks(program: TracedLoss, grads: list[Tagged], state: PyTree) -> str:
     """A mask inside the optimizer comes after the check, so a frozen weight can cause a skip."""
     pairs = zip(program.trained, grads, strict=True)
     paths = [program.paths[i] for i, grad in pairs if bad_values(grad.value)]
@@ -146,7 +148,7 @@ def _note_on_masks(program: Program, grads: list[Tagged], state: PyTree) -> str:
     )
 
 
-def _norm_overflow(program: Program, grads: list[Tagged], scale: float) -> OverflowReport | None:
+def _norm_overflow(program: TracedLoss, grads: list[Tagged], scale: float) -> OverflowReport | None:
     """Gradients can be finite and still have the step skipped, if their squared norm is not."""
     norms = [norm(x.value) for x in grads]
     limit = math.sqrt(jnp.finfo(jnp.result_type(jnp.float32, *(x.value for x in grads))).max)
@@ -174,7 +176,8 @@ def _all_clear(state: PyTree, scale: float) -> OverflowReport:
     """After a skip the state has already backed off, and may no longer show the overflow."""
     if instances(state, LossScaleState):
         tally = find_guard(state).tally
-        if (before := float(np.ravel(tally.previous_scale)[0])) > scale:
+        before = float(np.ravel(tally.previous_scale)[0])
+        if before > scale:
             remedy = (
                 f"But the last step was skipped at scale {before:g}. To see why, pass "
                 f"state=jmp_scale.StaticLossScale({before!r})."
@@ -258,7 +261,7 @@ def explain_overflow(
     )
 
 
-def _is_forward(blame: Blame, program: Program, inputs: list[Tagged]) -> bool:
+def _is_forward(blame: Blame, program: TracedLoss, inputs: list[Tagged]) -> bool:
     """Whether the blamed operation also fails when only the loss is computed.
 
     JAX computes residuals along with the forward pass, so its place in the program does not tell.
@@ -268,7 +271,7 @@ def _is_forward(blame: Blame, program: Program, inputs: list[Tagged]) -> bool:
     return _origin_key(blame) in map(_origin_key, tracker.origins)
 
 
-def _module(program: Program, where: Location) -> str:
+def _module(program: TracedLoss, where: Location) -> str:
     """The scope, or in a scan over layers that opens none, the path of the nearest weights."""
     if not where.depth:
         return where.scope

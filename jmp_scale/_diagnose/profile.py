@@ -105,7 +105,9 @@ class Profile(Report):
         costs = ("roofline", "peak", "fits", "temporary", "moved", "widened")
         text = table(("policy", *costs, "gradient error"), rows)
         text += f"\nThe costs are for {self.device}: compiled, not run."
-        return text + " The errors were run on this machine." * _was_run(self.policies[0])
+        if _was_run(self.policies[0]):
+            text += " The errors were run on this machine."
+        return text
 
 
 def _was_run(row: PolicyProfile) -> bool:
@@ -122,7 +124,8 @@ def _recommend(rows: Sequence[PolicyProfile], tolerance: float) -> tuple[str, st
     full, *others = rows
     if not others:
         return full.policy, "no other policy changes a matmul"
-    if not (accurate := [row for row in others if row.gradient_error <= tolerance]):
+    accurate = [row for row in others if row.gradient_error <= tolerance]
+    if not accurate:
         return full.policy, f"no other policy's gradient is within {tolerance:.0%} of it"
     if full.step_seconds < _SHORTEST:
         return full.policy, "the step is too short to time; try a batch of the real size"
@@ -143,7 +146,8 @@ def _recommend_for_target(rows: Sequence[PolicyProfile], tolerance: float) -> tu
     accurate = [
         row for row in rows if row is full or not _was_run(row) or row.gradient_error <= tolerance
     ]
-    if not (fitting := [row for row in accurate if row.estimate and row.estimate.fits]):
+    fitting = [row for row in accurate if row.estimate and row.estimate.fits]
+    if not fitting:
         return full.policy, f"no {kind} fits; shrink the batch, or shard the arguments"
     fastest = min(fitting, key=lambda row: row.step_seconds)
     if fitting[0] is not full:
@@ -153,7 +157,9 @@ def _recommend_for_target(rows: Sequence[PolicyProfile], tolerance: float) -> tu
         reason = f"it is the fastest {kind}, at {share:.2f} of float32's roofline time"
     else:
         return full.policy, f"no other {kind} that fits is clearly faster"
-    return fastest.policy, reason + "; pass real arrays to check its error" * (not _was_run(full))
+    if not _was_run(full):
+        reason += "; pass real arrays to check its error"
+    return fastest.policy, reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +181,8 @@ class _Candidates:
         }
         full = self.losses["float32"]
         _, *grads = CompiledGradient(full, self.args, self.argnums, highest_precision=True)()
-        if not math.isfinite((reference := Reference(grads)).norm):
+        reference = Reference(grads)
+        if not math.isfinite(reference.norm):
             raise ValueError("The float32 gradient is not finite. explain_overflow can say why.")
         return runs, {name: reference.error(run()[1:], run.scale) for name, run in runs.items()}
 

@@ -15,7 +15,7 @@ from jmp_scale._autocast.plan import Body, plan_body
 from jmp_scale._autocast.settings import Settings
 from jmp_scale._common.trees import PyTree, is_floating, widen
 from jmp_scale._diagnose.interpreter import Interpreter, Tagged
-from jmp_scale._diagnose.rewrite import with_lines_in_rules, with_rounding_inside
+from jmp_scale._diagnose.rewrite import with_lines_in_rules, with_self_quantizing_matmuls
 from jmp_scale._diagnose.trained import Argnums, weights_of
 from jmp_scale._fusion.choose import as_written
 from jmp_scale._jaxpr.replay import as_if
@@ -26,7 +26,7 @@ from jmp_scale._precision.policy import Policy
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class TracedLoss:
     """A traced call of a loss.
 
     Attributes:
@@ -44,7 +44,7 @@ class Program:
     quantized: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, staged: Staged, weights: dict[int, bool]) -> "Program":
+    def of(cls, staged: Staged, weights: dict[int, bool]) -> "TracedLoss":
         located = zip(staged.positions(), staged.names(), strict=True)
         names = [f"args[{i}]/{name}".rstrip("/") for i, name in located]
         return cls(staged.jaxpr, jax.device_put(staged.inputs), names, weights)
@@ -99,14 +99,14 @@ class Program:
         inputs = [Tagged(jnp.float32(scale)), *self.tagged_inputs()]
         return [x.value for x in interpreter.run(self.value_and_grad, inputs)]
 
-    def autocast(self, policy: Policy, overrides: Mapping[str, str] | None = None) -> "Program":
+    def autocast(self, policy: Policy, overrides: Mapping[str, str] | None = None) -> "TracedLoss":
         """The program that `autocast` makes of this one."""
         loss = lambda *named: self._loss(jax.tree.leaves(named))
         named = [{path: x} for path, x in zip(self.paths, self.inputs, strict=True)]
         # The user did not make this call, so its warnings would only confuse.
         with warnings.catch_warnings(action="ignore"), as_written(True):
             forward = jax.make_jaxpr(autocast(loss, policy, overrides=overrides))(*named)
-        return dataclasses.replace(self, forward=with_rounding_inside(forward))
+        return dataclasses.replace(self, forward=with_self_quantizing_matmuls(forward))
 
 
 def producer(jaxpr: Jaxpr, var: Atom) -> Eqn | None:
@@ -145,22 +145,23 @@ def trace_loss(
     has_aux: bool,
     state: PyTree = None,
     fused: bool = False,
-) -> Program:
+) -> TracedLoss:
     """Traces a call. Unless `fused`, each matmul of an `autocast` stays an equation of its own."""
     check_concrete(args, "args")
     args = [jnp.asarray(arg) if isinstance(arg, float) else arg for arg in args]
     with as_written(not fused):
         staged = stage_any(loss_only(fun, has_aux), args, {}, scoped=True)
-    program = Program.of(staged, weights_of(staged, args, argnums, state))
-    forward = staged.jaxpr if fused else with_rounding_inside(staged.jaxpr)
+    program = TracedLoss.of(staged, weights_of(staged, args, argnums, state))
+    forward = staged.jaxpr if fused else with_self_quantizing_matmuls(staged.jaxpr)
     quantized = frozenset(path for arg in args for path in quantized_paths(arg))
     return dataclasses.replace(program, forward=with_lines_in_rules(forward), quantized=quantized)
 
 
 def trace_without_autocast(
-    given: Program, fun: Callable[..., PyTree], args: Sequence[PyTree], has_aux: bool
-) -> Program:
+    given: TracedLoss, fun: Callable[..., PyTree], args: Sequence[PyTree], has_aux: bool
+) -> TracedLoss:
     """The program of `fun` without the `autocast` around it. If there is none, `given` itself."""
-    if (inner := without_autocast(fun)) is fun:
+    inner = without_autocast(fun)
+    if inner is fun:
         return given
     return dataclasses.replace(given, forward=trace_loss(inner, args, (), has_aux).forward)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jmp_scale._common.trees import is_inexact
 from jmp_scale._diagnose.interpreter import Interpreter, Location, Observer, Tagged
-from jmp_scale._diagnose.program import Program
+from jmp_scale._diagnose.program import TracedLoss
 from jmp_scale._diagnose.ranges import Range, RangeCounter
 from jmp_scale._diagnose.reference import Reference
 from jmp_scale._jaxpr.primitives import MATMULS
@@ -52,7 +52,7 @@ class _Recorder(Observer):
         return [backward] * len(outputs)
 
 
-def record(program: Program) -> tuple[tuple[Range, ...], tuple[str, ...], Reference]:
+def record(program: TracedLoss) -> tuple[tuple[Range, ...], tuple[str, ...], Reference]:
     """Returns the ranges, the names that are patterns, and the float32 gradient."""
     recorder = _Recorder()
     # The loss scale is the first cotangent.

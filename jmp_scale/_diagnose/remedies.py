@@ -5,7 +5,7 @@ import math
 
 from jmp_scale._diagnose.experiment import Experiment, Remedy
 from jmp_scale._diagnose.matmuls import recipes_of
-from jmp_scale._diagnose.program import Program
+from jmp_scale._diagnose.program import TracedLoss
 from jmp_scale._diagnose.reference import TOLERANCE, Reference
 from jmp_scale._precision.policy import get_policy
 
@@ -13,7 +13,7 @@ from jmp_scale._precision.policy import get_policy
 _ALTERNATIVES = (("mixed_bfloat16", False), ("mixed_float16", False), ("mixed_float16", True))
 
 
-def other_policy(given: Program, plain: Program, reference: Reference, scale: float) -> str:
+def other_policy(given: TracedLoss, plain: TracedLoss, reference: Reference, scale: float) -> str:
     """Advice on the first other policy that gives an accurate gradient, or an empty string."""
     if given is plain:  # The function is no result of autocast, so it has no policy to change.
         return ""
@@ -30,7 +30,7 @@ def other_policy(given: Program, plain: Program, reference: Reference, scale: fl
 
 
 def keep_in_float32(
-    given: Program, reference: Reference, scale: float
+    given: TracedLoss, reference: Reference, scale: float
 ) -> tuple[str, tuple[str, ...]]:
     """Advice on what to keep in float32, and the names of the matmuls among that."""
     experiment = Experiment(given, reference)
@@ -38,7 +38,8 @@ def keep_in_float32(
     def is_finite(remedy: Remedy) -> bool:
         return math.isfinite(experiment.error(min(scale, 1), remedy).whole)
 
-    if (remedy := experiment.find_remedy(is_finite)) is None:
+    remedy = experiment.find_remedy(is_finite)
+    if remedy is None:
         return "No smaller part of it was found that is enough to keep in float32.", ()
     error = experiment.error_after_backoff(scale, remedy)
     advice = f"{remedy} That was tried: the gradient is then {error.whole:.2%} from float32."

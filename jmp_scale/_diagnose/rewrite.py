@@ -60,22 +60,22 @@ def eqn_with_highest_precision(eqn: Eqn) -> Eqn:
     return eqn.replace(params={**eqn.params, "precision": HIGHEST})
 
 
-def with_rounding_inside(jaxpr: Jaxpr) -> Jaxpr:
+def with_self_quantizing_matmuls(jaxpr: Jaxpr) -> Jaxpr:
     """The same program, in whose derivative each matmul of a recipe quantizes its own operands.
 
     To save narrow residuals, `autocast` quantizes an operand in an equation of its own. That is
     more than a cast, so `in_float32` could not undo it there.
     """
-    return _map_equations(_eqn_with_rounding_inside, jaxpr)
+    return _map_equations(_eqn_with_self_quantizing_matmuls, jaxpr)
 
 
-def _eqn_with_rounding_inside(eqn: Eqn) -> Eqn:
+def _eqn_with_self_quantizing_matmuls(eqn: Eqn) -> Eqn:
     if _uses_recipe(eqn):
         spec = dataclasses.replace(eqn.params["spec"], saves_narrow=False)
         return eqn.replace(params={**eqn.params, "spec": spec})
     if not any(_uses_recipe(x) for body in bodies(eqn) for x in all_eqns(body)):
         return eqn
-    eqn = _map_bodies(with_rounding_inside, eqn)
+    eqn = _map_bodies(with_self_quantizing_matmuls, eqn)
     if not _is_segment(eqn):
         return eqn
     # Its derivative rule would trace the matmuls again as they were, so it becomes a plain call.
@@ -109,7 +109,8 @@ def _param_with_lines(value: Any) -> Any:
         return with_lines_in_rules(value)
     if not isinstance(value, linear_util.WrappedFun):
         return value
-    if not (file := value.debug_info.func_filename) or not is_users(file):
+    file = value.debug_info.func_filename
+    if not file or not is_users(file):
         return value
 
     def rule(*args: object) -> object:

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jmp_scale._diagnose.experiment import Experiment, GradientError, Remedy
 from jmp_scale._diagnose.matmuls import coarsest_format, recipes_of
-from jmp_scale._diagnose.program import Program
+from jmp_scale._diagnose.program import TracedLoss
 from jmp_scale._diagnose.reference import Reference
 from jmp_scale._precision.policy import Policy, as_policy, format_of
 from jmp_scale._precision.recipes import NAMED, format_name
@@ -25,7 +25,8 @@ def trial_name(given: Format) -> str:
     if isinstance(given, str) and given == _SCALED_FLOAT16:
         return given
     if isinstance(given, Policy) or (isinstance(given, str) and (given == "mixed" or "=" in given)):
-        name = format_of(policy := as_policy(given))
+        policy = as_policy(given)
+        name = format_of(policy)
         return _SCALED_FLOAT16 if name == "float16" and policy.per_matmul_scale else name
     return format_name(given)
 
@@ -36,7 +37,7 @@ def _policy(name: str) -> Policy:
     return Policy("float32", name, "float32")
 
 
-def own_format(program: Program) -> str | None:
+def own_format(program: TracedLoss) -> str | None:
     """The trial name of the format that a program already runs in, if it has one."""
     name = coarsest_format(program)
     is_scaled = name == "float16" and any(recipe.scaled for recipe in recipes_of(program))
@@ -72,8 +73,9 @@ class Trial:
             text = f"In {self.dtype} the gradient is not finite."
         else:
             text = f"In {self.dtype} the gradient is {self.gradient_error:.2%} from float32's"
-            is_leaf = not self.accurate and self.worst_leaf_error > 2 * self.gradient_error
-            text += f", and that of {self.worst_leaf} {self.worst_leaf_error:.0%}" * is_leaf + "."
+            if not self.accurate and self.worst_leaf_error > 2 * self.gradient_error:
+                text += f", and that of {self.worst_leaf} {self.worst_leaf_error:.0%}"
+            text += "."
         if self.remedy is None:
             return f"{text} Nothing that was tried mends it."
         if self.remedy == Remedy():
@@ -92,8 +94,8 @@ class AuditedFunction:
       tolerance: The largest error that counts as accurate.
     """
 
-    given: Program
-    plain: Program
+    given: TracedLoss
+    plain: TracedLoss
     reference: Reference
     tolerance: float
 

@@ -93,10 +93,12 @@ def _sliced_range(eqn: Eqn, axis: Axis) -> range | None:
 
 def forward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | None:
     """Where an operand's axis is in the result, or None if it is reduced."""
-    if (shape := _as_reshape(eqn, operand, pick)) is not None:
+    shape = _as_reshape(eqn, operand, pick)
+    if shape is not None:
         is_dropped = shape[axis.index] != aval_of(eqn.invars[operand]).shape[axis.index]
         return None if is_dropped else _reshaped(axis, shape, aval_of(eqn.outvars[0]).shape)
-    if (cut := _sliced_range(eqn, axis)) is not None:
+    cut = _sliced_range(eqn, axis)
+    if cut is not None:
         if axis.multiple(aval_of(eqn.invars[0]).shape) > 1 or len(cut) < 2:
             raise UnfusableError("it is sliced")
         return Axis(axis.index, len(cut))
@@ -110,9 +112,11 @@ def forward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | Non
 
 def backward(eqn: Eqn, operand: int, axis: Axis, pick: Pick | None) -> Axis | None:
     """Where the result's axis is in an operand, or None if the operand is broadcast along it."""
-    if (shape := _as_reshape(eqn, operand, pick)) is not None:
+    shape = _as_reshape(eqn, operand, pick)
+    if shape is not None:
         return _reshaped(axis, aval_of(eqn.outvars[0]).shape, shape)
-    if (cut := _sliced_range(eqn, axis)) is not None:
+    cut = _sliced_range(eqn, axis)
+    if cut is not None:
         window = cut[axis.window.start : axis.window.stop] if axis.window else cut
         return dataclasses.replace(axis, window=window)
     is_from = lambda operand: axis.index in _looked_up_axes(eqn, operand).values()

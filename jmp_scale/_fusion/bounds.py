@@ -133,7 +133,8 @@ def _of_node(
         return Bounds.of(0, node.aval.shape[dimension] - 1)
     is_float = jnp.issubdtype(node.aval.dtype, jnp.floating)
     special = _FOR_BOOLEANS if node.aval.dtype == np.bool_ else _FOR_FLOATS if is_float else {}
-    if rule := special.get(node.name) or _RULES.get(node.name):
+    rule = special.get(node.name) or _RULES.get(node.name)
+    if rule:
         return rule(*args)
     return args[0] if node.name in p.MOVES else ANY
 

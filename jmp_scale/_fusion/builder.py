@@ -88,7 +88,8 @@ class Builder:
             return self._input(var, tiling)
         is_dot = eqn.primitive.name == p.DOT
         args = [self.node(v, need, is_dot) for v, need in zip(eqn.invars, needs, strict=True)]
-        if op := pick or self.specs.get(eqn):
+        op = pick or self.specs.get(eqn)
+        if op:
             return self._add(op, var, tiling, *args)
         return self._add(eqn.primitive, var, tiling, *args, params=tuple(eqn.params.items()))
 

@@ -12,7 +12,7 @@ from jmp_scale._fusion.axes import UnfusableError
 from jmp_scale._fusion.program import Input, Program
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels import primitive
-from jmp_scale._kernels.schedule import Kernel, Schedule
+from jmp_scale._kernels.schedule import PlatformKernel, Schedule
 from jmp_scale._kernels.tiles import Tiling
 from jmp_scale._matmul.spec import Spec
 
@@ -54,7 +54,8 @@ class Fusion:
 def _rounded(program: Program, position: int) -> tuple[Spec, int] | None:
     """The matmul that reads an input, and its side, if all passes round that input alike."""
     for node in program.nodes:
-        if not isinstance(spec := node.op, Spec):
+        spec = node.op
+        if not isinstance(spec, Spec):
             continue
         for side, arg in enumerate(node.args):
             if program.nodes[arg].op == Input(position):
@@ -67,7 +68,7 @@ def _rounded(program: Program, position: int) -> tuple[Spec, int] | None:
 def fusion_of(
     program: Program,
     blocking: skipping.Blocking,
-    kernels: tuple[Kernel, ...] = (),
+    kernels: tuple[PlatformKernel, ...] = (),
 ) -> Fusion:
     for side in range(2):
         if len({axis.length for node in program.nodes if (axis := node.tiling[side])}) > 1:

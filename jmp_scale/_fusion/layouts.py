@@ -16,7 +16,7 @@ _ONE_ELEMENT = Tile(Span(0, 1), Span(0, 1))
 _UNUSUAL = "its heads are laid out in an unusual way"
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     """How an array gets a kernel's four axes: by a transposition, and then a reshape."""
 
     order: tuple[int, ...]
@@ -37,9 +37,9 @@ class Layout(NamedTuple):
             names[into] += tuple(jax.tree.leaves(x.sharding.spec[i]))
         return jax.P(*(each or None for each in names))
 
-    def for_each_row(self) -> "Layout":
+    def for_each_row(self) -> "Arrangement":
         """From the layout of the logits, that of a sum over their keys."""
-        return Layout(self.order, self.shape[:3])
+        return Arrangement(self.order, self.shape[:3])
 
 
 class Layouts(NamedTuple):
@@ -53,11 +53,11 @@ class Layouts(NamedTuple):
     """
 
     positions: tuple[int, ...]
-    operands: tuple[Layout, ...]
-    result: Layout
-    steps: tuple[tuple[int, Layout], ...]
+    operands: tuple[Arrangement, ...]
+    result: Arrangement
+    steps: tuple[tuple[int, Arrangement], ...]
 
-    def of_step(self, node: int) -> Layout:
+    def of_step(self, node: int) -> Arrangement:
         return dict(self.steps)[node]
 
 
@@ -86,13 +86,13 @@ def _is_in_order(numbers: np.ndarray, order: Sequence[int]) -> bool:
     return bool((numbers.transpose([*order, *rest]).ravel() == np.arange(numbers.size)).all())
 
 
-def _of_step(node: Node, numbers: np.ndarray, shape: tuple[int, ...]) -> Layout:
+def _of_step(node: Node, numbers: np.ndarray, shape: tuple[int, ...]) -> Arrangement:
     matrix = [axis.index for axis in node.tiling if axis]
     stride = lambda i: numbers.take(min(1, numbers.shape[i] - 1), i).flat[0]
     heads = sorted((i for i in range(numbers.ndim) if i not in matrix), key=stride, reverse=True)
     if [node.aval.shape[i] for i in matrix] != list(shape[2:]) or not _is_in_order(numbers, heads):
         raise UnfusableError(_UNUSUAL)
-    return Layout((*heads, *matrix), shape)
+    return Arrangement((*heads, *matrix), shape)
 
 
 def find(program: Program, path: Sequence[int]) -> Layouts:
@@ -118,10 +118,10 @@ def find(program: Program, path: Sequence[int]) -> Layouts:
 
     def layout(
         node: Node, batch: Sequence[int], length: list[int], groups: list[int], width: list[int]
-    ) -> Layout:
+    ) -> Arrangement:
         parts = batch[:split], length, [*batch[split:], *groups], width
         shape = tuple(math.prod(node.aval.shape[i] for i in part) for part in parts)
-        return Layout(tuple(i for part in parts for i in part), shape)
+        return Arrangement(tuple(i for part in parts for i in part), shape)
 
     # A matmul's result has its batch axes, then its left operand's, and then its right one's.
     count, rank = len(v_batch), last.aval.ndim

@@ -82,7 +82,7 @@ def only_moves(node: Node, source: Node) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class LogitsReader:
     """A region, with the nodes from its scores to its logits."""
 
     program: Program

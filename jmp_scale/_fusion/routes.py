@@ -10,7 +10,7 @@ from jmp_scale._fusion.kernels import CudnnKernel, SplashKernel
 from jmp_scale._fusion.program import Program
 from jmp_scale._fusion.search import Options
 from jmp_scale._fusion.standard import recognize
-from jmp_scale._kernels.schedule import Kernel
+from jmp_scale._kernels.schedule import PlatformKernel
 from jmp_scale._matmul.spec import Spec
 
 SMALL = "it is small"
@@ -24,7 +24,7 @@ def is_large(queries: int, keys: int) -> bool:
 
 def _kernels(
     program: Program, inputs: Mapping[int, InputBounds], options: Options
-) -> tuple[tuple[Kernel, ...], str]:
+) -> tuple[tuple[PlatformKernel, ...], str]:
     """The kernels that can run a region, and what the plan says of them."""
     if options.fuse == "portable":
         return (), ""
@@ -34,7 +34,7 @@ def _kernels(
         standard = recognize(program, inputs)
     except UnfusableError as error:
         return (), f", no kernel: {error}"
-    found: list[Kernel] = []
+    found: list[PlatformKernel] = []
     remarks = []
     specs = (node.op for node in program.nodes if isinstance(node.op, Spec))
     dtype = f" in {standard.dtype}" if any(spec.recipe.scaled for spec in specs) else ""

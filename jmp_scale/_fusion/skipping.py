@@ -177,7 +177,8 @@ def in_blocks(
     """Cuts the queries into blocks, and gives each only the keys that are not surely masked."""
     rows = min(_MOST_ROWS, max(queries // 256 * 64, 128), queries)
     all_keys = in_groups(queries, rows, lambda _: range(keys), _MOST_GROUPS)
-    if (softmax := find_softmax(program)) is None:
+    softmax = find_softmax(program)
+    if softmax is None:
         return Blocking(all_keys)
     block = AttentionBlock(program, softmax)
     grid = Bounds(*(x[:, None] for x in _steps(queries, rows))), _steps(keys, _KEY_STEP)
@@ -194,7 +195,8 @@ def in_blocks(
     # If every row has a logit of at least `floor`, any logit far below that gets no weight.
     low, high = logits(grid)
     floor = logits(_likely_keys(queries, keys)).low.max(0).min()
-    if (is_masked := high < floor - UNDERFLOW).any():
+    is_masked = high < floor - UNDERFLOW
+    if is_masked.any():
         return Blocking(skipping(is_masked), block)
     # Otherwise padding may mask a whole row. Keys can be skipped if they all have one known logit.
     # A constant that is added does not give that, as the scores' gradient goes through it.

@@ -89,7 +89,8 @@ def _path(program: Program, start: int, end: int) -> list[int]:
     """The nodes that lead from one to another, both included. There must be only one way."""
     path = [start]
     for i in program.needed([end], [start]):
-        if read := [j for j in program.nodes[i].args if j in path]:
+        read = [j for j in program.nodes[i].args if j in path]
+        if read:
             if read != path[-1:]:
                 raise UnfusableError("its scores are read twice")
             if program.nodes[i].aval.size != program.nodes[start].aval.size:
@@ -125,5 +126,5 @@ def recognize(program: Program, inputs: Mapping[int, InputBounds]) -> StandardAt
     if len(dtypes) > 1:
         raise UnfusableError("its matmuls have different dtypes")
     laid_out = layouts.find(program, head + tail)
-    read = logits.Reader(program, head, laid_out, inputs).read()
+    read = logits.LogitsReader(program, head, laid_out, inputs).read()
     return StandardAttention(program, softmax, laid_out, read, dtypes.pop())

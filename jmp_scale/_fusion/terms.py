@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scale._fusion import varying
-from jmp_scale._fusion.layouts import Layout
+from jmp_scale._fusion.layouts import Arrangement
 from jmp_scale._fusion.program import Program, Scalar, run_node
 from jmp_scale._jaxpr.walk import Value
 from jmp_scale._kernels.tiles import Span, Tile
@@ -28,12 +28,16 @@ class Term:
     """
 
     route: tuple[int, ...]
-    layout: Layout
+    layout: Arrangement
     varies: varying.Varying
 
     @classmethod
     def of(
-        cls, program: Program, route: Sequence[int], layout: Layout, constant: Sequence[int] = ()
+        cls,
+        program: Program,
+        route: Sequence[int],
+        layout: Arrangement,
+        constant: Sequence[int] = (),
     ) -> "Term":
         nodes, varies = program.nodes, varying.of_node(program, route[0], constant)
         for source, node in itertools.pairwise(route):

@@ -66,7 +66,8 @@ def _faults() -> Iterator[str]:
 @functools.cache
 def check_jax() -> None:
     """Raises if JAX has changed in a way that would give some matmul the wrong format."""
-    if faults := list(_faults()):
+    faults = list(_faults())
+    if faults:
         raise RuntimeError(
             f"jmp_scale cannot read the programs of jax {jax.__version__}: {'; '.join(faults)}. "
             "Upgrade jmp_scale, or install an earlier jax."

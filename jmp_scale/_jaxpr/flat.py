@@ -14,7 +14,7 @@ LINK, CARRY = "link", "carry"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Node:
+class FlatValue:
     """A value. A body that is called twice has two of each."""
 
     atom: Atom
@@ -28,8 +28,8 @@ class Node:
 class Step:
     name: str
     path: Path
-    inputs: tuple[Node, ...]
-    outputs: tuple[Node, ...]
+    inputs: tuple[FlatValue, ...]
+    outputs: tuple[FlatValue, ...]
 
 
 class Flat:
@@ -48,20 +48,20 @@ class Flat:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.steps: list[Step] = []
-        self.exits: list[tuple[Node, Path]] = []
-        self.results: dict[Path, tuple[Node, ...]] = {}
-        self.bodies: dict[tuple[Path, int], tuple[list[Node], list[Node]]] = {}
+        self.exits: list[tuple[FlatValue, Path]] = []
+        self.results: dict[Path, tuple[FlatValue, ...]] = {}
+        self.bodies: dict[tuple[Path, int], tuple[list[FlatValue], list[FlatValue]]] = {}
         self.inputs, self.outputs = self._add_body(jaxpr, ())
-        self.writers: dict[Node, list[Step]] = collections.defaultdict(list)
-        self.readers: dict[Node, list[Step]] = collections.defaultdict(list)
+        self.writers: dict[FlatValue, list[Step]] = collections.defaultdict(list)
+        self.readers: dict[FlatValue, list[Step]] = collections.defaultdict(list)
         for step in self.steps:
             for index, nodes in ((self.readers, step.inputs), (self.writers, step.outputs)):
                 for node in nodes:
                     index[node].append(step)
 
-    def _add_body(self, jaxpr: Jaxpr, path: Path) -> tuple[list[Node], list[Node]]:
-        nodes: dict[Var, Node] = {}
-        node = lambda x: nodes.setdefault(x, Node(x)) if is_var(x) else Node(x)
+    def _add_body(self, jaxpr: Jaxpr, path: Path) -> tuple[list[FlatValue], list[FlatValue]]:
+        nodes: dict[Var, FlatValue] = {}
+        node = lambda x: nodes.setdefault(x, FlatValue(x)) if is_var(x) else FlatValue(x)
         for eqn in opened(jaxpr).eqns:
             inputs, outputs = tuple(map(node, eqn.invars)), tuple(map(node, eqn.outvars))
             self.results[*path, eqn] = outputs
@@ -73,9 +73,11 @@ class Flat:
         return list(map(node, opened(jaxpr).invars)), list(map(node, opened(jaxpr).outvars))
 
     def _add_call(
-        self, body: Jaxpr, path: Path, given: Sequence[Node], outputs: Sequence[Node]
+        self, body: Jaxpr, path: Path, given: Sequence[FlatValue], outputs: Sequence[FlatValue]
     ) -> None:
-        def links(name: str, sources: Iterable[Node], targets: Iterable[Node]) -> list[Step]:
+        def links(
+            name: str, sources: Iterable[FlatValue], targets: Iterable[FlatValue]
+        ) -> list[Step]:
             return [Step(name, path, (a,), (b,)) for a, b in zip(sources, targets, strict=False)]
 
         eqn, start = path[-1], len(self.steps)
@@ -89,17 +91,17 @@ class Flat:
         else:
             self.steps += links(LINK, results, outputs) + links(CARRY, results, carried)
 
-    def before(self, nodes: Iterable[Node], passes: Callable[[Step], bool]) -> set[Node]:
+    def before(self, nodes: Iterable[FlatValue], passes: Callable[[Step], bool]) -> set[FlatValue]:
         """The `nodes`, and what they come from through the steps that pass."""
         sources = lambda node: (x for s in self.writers[node] if passes(s) for x in s.inputs)
         return reachable(nodes, sources)
 
-    def after(self, nodes: Iterable[Node], passes: Callable[[Step], bool]) -> set[Node]:
+    def after(self, nodes: Iterable[FlatValue], passes: Callable[[Step], bool]) -> set[FlatValue]:
         """The `nodes`, and what comes from them through the steps that pass."""
         results = lambda node: (x for s in self.readers[node] if passes(s) for x in s.outputs)
         return reachable(nodes, results)
 
-    def source(self, node: Node) -> Node:
+    def source(self, node: FlatValue) -> FlatValue:
         """The value of which this one is a part, a cast or a rearrangement."""
         steps = [step for step in self.writers[node] if step.name != CARRY]
         is_moved = len(steps) == 1 and (steps[0].name == LINK or steps[0].name in p.MOVES)

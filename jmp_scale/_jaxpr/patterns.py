@@ -38,7 +38,8 @@ def produced_by(producers: Producers, atom: Atom, name: str) -> Eqn | None:
 
 def is_zero(atom: Atom, producers: Producers) -> bool:
     """Whether `atom` is the constant 0, of any shape."""
-    if spread := produced_by(producers, atom, "broadcast_in_dim"):
+    spread = produced_by(producers, atom, "broadcast_in_dim")
+    if spread:
         return is_zero(spread.invars[0], producers)
     is_number = isinstance(atom, core.Literal) and aval_of(atom).dtype != jax.dtypes.float0
     return is_number and not np.any(atom.val)  # type: ignore[union-attr]
@@ -63,14 +64,16 @@ def is_logsumexp(eqn: Eqn) -> bool:
     """Whether this is JAX's `logsumexp` with no weights or mask. Only newer JAX gives it a rule."""
     if kind(eqn) != p.CUSTOM_JVP or len(eqn.invars) != 1:
         return False
-    return is_from_jax(body := bodies(eqn)[0]) and body.debug_info.func_name == p.LOGSUMEXP
+    body = bodies(eqn)[0]
+    return is_from_jax(body) and body.debug_info.func_name == p.LOGSUMEXP
 
 
 def counted_axis(atom: Atom, producers: Producers) -> int | None:
     """If `atom` is a broadcast `arange`, the axis along which it counts."""
     if not is_var(atom) or (eqn := producers.get(atom)) is None:
         return None
-    if (name := eqn.primitive.name) == "iota":
+    name = eqn.primitive.name
+    if name == "iota":
         return eqn.params["dimension"]
     if name == "select_n":  # Indexing adds the length to negative indices.
         test = produced_by(producers, eqn.invars[0], "lt")

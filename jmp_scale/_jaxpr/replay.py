@@ -68,6 +68,31 @@ class Env(dict[Var, Value]):
                 self.write(eqn.outvars, apply(eqn, self.read(eqn.invars)))
 
 
+def scan_like(eqn: Eqn, body: Callable[..., Sequence[Value]], args: Sequence[Value]) -> list[Value]:
+    """Runs `body` in place of the one in a scan. Each operand and result may be a pytree."""
+    fixed, carried, sliced = ([args[i] for i in part] for part in walk.scan_inputs(eqn))
+
+    def trip(carry: list[Value], xs: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = list(body(*fixed, *carry, *xs))
+        return results[: len(carry)], results[len(carry) :]
+
+    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+    carry, stacks = jax.lax.scan(trip, carried, sliced, **options)
+    return [*carry, *stacks]
+
+
+def while_like(
+    eqn: Eqn, test: Callable[..., Value], body: Callable[..., Value], args: Sequence[Value]
+) -> list[Value]:
+    """Runs a while loop with another condition and body, which each return a list."""
+    middle, end = eqn.params["cond_nconsts"], len(args) - len(eqn.outvars)
+    return jax.lax.while_loop(
+        lambda carry: test(*args[:middle], *carry)[0],
+        lambda carry: body(*args[middle:end], *carry),
+        list(args[end:]),
+    )
+
+
 def shard_map_like(
     eqn: Eqn, body: Callable[..., Sequence[Value]], args: Sequence[Value]
 ) -> list[Value]:

@@ -17,7 +17,7 @@ from jmp_scale._jaxpr.nnx_scopes import module_scopes
 from jmp_scale._jaxpr.walk import Jaxpr, Value
 
 
-def _is_traceable(leaf: object) -> bool:
+def is_traceable(leaf: object) -> bool:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return True
     if isinstance(leaf, np.ndarray):
@@ -36,8 +36,8 @@ class _Split:
     @classmethod
     def of(cls, tree: PyTree) -> tuple["_Split", list[Value]]:
         leaves, treedef = jax.tree.flatten(tree)
-        positions = [i for i, leaf in enumerate(leaves) if _is_traceable(leaf)]
-        rest = [None if _is_traceable(leaf) else leaf for leaf in leaves]
+        positions = [i for i, leaf in enumerate(leaves) if is_traceable(leaf)]
+        rest = [None if is_traceable(leaf) else leaf for leaf in leaves]
         return cls(treedef, rest, positions), [leaves[i] for i in positions]
 
     def fill(self, arrays: Sequence[Value]) -> PyTree:
@@ -95,7 +95,7 @@ def stage(
             with module_scopes(copies, scoped):
                 result = fun(*call_args, **call_kwargs)
             structure, outputs = _Split.of((result, changes()))
-            count = sum(map(_is_traceable, jax.tree.leaves(result)))
+            count = sum(map(is_traceable, jax.tree.leaves(result)))
         traced_results.append(structure)
         return outputs
 

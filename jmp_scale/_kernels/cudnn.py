@@ -13,7 +13,7 @@ from jmp_scale._kernels.flash import Operands, summed_like
 from jmp_scale._kernels.interception import Attention
 from jmp_scale._kernels.masks import CAUSAL, UNLIMITED, Mask, Window
 from jmp_scale._kernels.partition import BIAS, KEYS, LENGTHS, QUERIES, SUMS
-from jmp_scale._kernels.passes import Passes
+from jmp_scale._kernels.passes import SplitAttention
 
 WIDEST_HEAD = 256  # From Hopper on. Earlier cards take half of that, and JAX raises for more.
 # What JAX raises for a card, a cuDNN or arguments that it does not take.
@@ -100,7 +100,7 @@ class Cudnn:
     spec: jax.P | None = None
     learns_bias: bool = False
 
-    def _passes(self, window: Window, names: Sequence[str], *args: Value) -> Passes:
+    def _passes(self, window: Window, names: Sequence[str], *args: Value) -> SplitAttention:
         count = 4 if self.learns_bias else 3
         fixed = dict(zip(names[count - 3 :], args[count:], strict=True))
         if "key_value_seq_lengths" in fixed:
@@ -112,7 +112,7 @@ class Cudnn:
             local_window_size=None if window[0] is None else window,
             **fixed,
         )
-        return Passes(attend, *args[:count])
+        return SplitAttention(attend, *args[:count])
 
     def _arguments(self, x: Operands, mask: Mask) -> tuple[Value, list[Value], list[str]]:
         """A function from the arguments to the passes, those arguments, and their axes."""

@@ -15,7 +15,7 @@ from jmp_scale._jaxpr.slices import Dataflow, free_variables, needed_for
 from jmp_scale._jaxpr.walk import Atom, Value, aval_of, is_var, opened
 
 
-class Passes:
+class SplitAttention:
     """The two passes of `attend(q, k, v, *others)`.
 
     Tracing raises a `NotImplementedError` if the library keeps anything but the result and a

@@ -20,7 +20,7 @@ from jmp_scale._jaxpr.lowering import is_local
 from jmp_scale._jaxpr.meshes import automatically
 from jmp_scale._jaxpr.walk import Aval, Value
 from jmp_scale._kernels.blocks import over_blocks
-from jmp_scale._kernels.schedule import Call, Mode, Schedule, compute, prepare
+from jmp_scale._kernels.schedule import Invocation, Mode, Schedule, compute, prepare
 from jmp_scale._matmul.primitive import MappedAxis
 
 fused_p = core.Primitive("mixed_blocks")
@@ -28,30 +28,31 @@ fused_p.multiple_results = True
 
 
 @functools.lru_cache(maxsize=256)
-def _result_types(call: Call, avals: tuple[Aval, ...], mesh: object) -> list[Aval]:
+def _result_types(call: Invocation, avals: tuple[Aval, ...], mesh: object) -> list[Aval]:
     return jax.make_jaxpr(functools.partial(compute, call=call))(*avals).out_avals
 
 
 @fused_p.def_abstract_eval
-def _abstract_eval(*avals: Aval, call: Call) -> Sequence[Aval]:
+def _abstract_eval(*avals: Aval, call: Invocation) -> Sequence[Aval]:
     if call.mode is Mode.BACKWARD:
         return avals[call.saved : call.saved + len(call.live)]
     if (
         call.mode is Mode.TANGENT and not call.mapped
     ):  # It is usually transposed, so skip tracing it.
-        forward = Call(call.schedule, Mode.FORWARD, call.scaled)
+        forward = Invocation(call.schedule, Mode.FORWARD, call.scaled)
         types = _abstract_eval(*avals[: call.saved], call=forward)
         return [types[i] for i in call.inexact]
     return _result_types(call, avals, jax.sharding.get_abstract_mesh())
 
 
 def _lower(
-    platform: str | None, context: mlir.LoweringRuleContext, *args: Value, call: Call
+    platform: str | None, context: mlir.LoweringRuleContext, *args: Value, call: Invocation
 ) -> Value:
     kernels = () if call.mode is Mode.TANGENT else call.schedule.kernels
     fun = lambda attend, *operands: compute(*operands, call=call, kernel=attend)
     for kernel in (each for each in kernels if each.platform == platform):
-        if (results := kernel.lower(context, fun, *args)) is not None:
+        results = kernel.lower(context, fun, *args)
+        if results is not None:
             return results
     spread = None if is_local(context) else call.schedule.spread
     call = dataclasses.replace(call, schedule=spread or call.schedule)
@@ -66,18 +67,18 @@ _bind = jax.jit(lambda *args, call: fused_p.bind(*args, call=call), static_argna
 
 
 @fused_p.def_impl
-def _impl(*args: Value, call: Call) -> Sequence[Value]:
+def _impl(*args: Value, call: Invocation) -> Sequence[Value]:
     with jax.disable_jit(False):
         return _bind(*args, call=call)
 
 
-def _jvp(primals: Sequence[Value], tangents: Sequence[Value], *, call: Call) -> Value:
+def _jvp(primals: Sequence[Value], tangents: Sequence[Value], *, call: Invocation) -> Value:
     """Only higher derivatives come here. JAX differentiates the blocks, and keeps them all."""
     dense = list(map(ad.instantiate_zeros, tangents))
     return jax.jvp(functools.partial(compute, call=call), list(primals), dense)
 
 
-def _transpose(cotangents: Sequence[Value], *args: Value, call: Call) -> list[Value | None]:
+def _transpose(cotangents: Sequence[Value], *args: Value, call: Invocation) -> list[Value | None]:
     saved, tangents = args[: call.saved], args[call.saved :]
     if all(isinstance(x, ad.Zero) for x in cotangents):
         return [None] * len(args)
@@ -93,7 +94,7 @@ def _transpose(cotangents: Sequence[Value], *args: Value, call: Call) -> list[Va
 
 
 def _batch(
-    axis: MappedAxis, args: Sequence[Value], dims: Sequence[int | None], *, call: Call
+    axis: MappedAxis, args: Sequence[Value], dims: Sequence[int | None], *, call: Invocation
 ) -> tuple[Sequence[Value], list[int | None]]:
     if all(dim is None for dim in dims):
         results = fused_p.bind(*args, call=call)
@@ -124,7 +125,7 @@ def live_tangents(schedule: Schedule, tangents: Sequence[Value]) -> dict[int, Va
 
 
 def push_forward(
-    call: Call, saved: Sequence[Value], results: Sequence[Value], live: dict[int, Value]
+    call: Invocation, saved: Sequence[Value], results: Sequence[Value], live: dict[int, Value]
 ) -> list[Value]:
     """The tangents of a forward call's results. Transposed, this computes each block again."""
     inexact = tuple(i for i, x in enumerate(results) if is_inexact(x) and live)
@@ -152,7 +153,7 @@ def run(schedule: Schedule, inputs: Sequence[Value], recompute: bool) -> list[Va
         if schedule.kernels:
             saved += map(lax.stop_gradient, results)
             scaled = call.scaled + (False,) * len(results)
-            call = Call(schedule.with_results_kept(), Mode.FORWARD, scaled)
+            call = Invocation(schedule.with_results_kept(), Mode.FORWARD, scaled)
         results = results[:count]
         return results, push_forward(call, saved, results, live_tangents(schedule, tangents))
 

@@ -24,7 +24,7 @@ Attend = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
 Compute = Callable[..., Sequence[Value]]  # Takes an `Attend`, and the primitive's operands.
 
 
-class Kernel(Protocol):
+class PlatformKernel(Protocol):
     """A platform's own code for a whole region. It is hashable, and has a backward pass."""
 
     @property
@@ -61,7 +61,7 @@ class Schedule:
     outputs: tuple[Tiling, ...]
     rounded: tuple[tuple[Spec, int] | None, ...]
     shardings: tuple[jax.NamedSharding, ...]
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[PlatformKernel, ...] = ()
     spread: "Schedule | None" = None
     sums: int = 0
     kept: int = 0
@@ -83,7 +83,7 @@ class Mode(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Invocation:
     """The primitive's parameter.
 
     Attributes:
@@ -126,7 +126,7 @@ class Call:
 
 
 def _on_block(
-    call: Call, run: Callable[[list[Value]], list[Value]], args: list[Value]
+    call: Invocation, run: Callable[[list[Value]], list[Value]], args: list[Value]
 ) -> list[Value]:
     """Computes the call's mode for one block, given `run`, the block's forward pass.
 
@@ -175,7 +175,7 @@ def _in_result_dtype(grad: Value, consumer: tuple[Spec, int] | None) -> Value:
     return grad.astype(spec.recipe.product(spec.roles[side]).result)
 
 
-def _result_shardings(call: Call, args: Sequence[Value]) -> list[jax.NamedSharding]:
+def _result_shardings(call: Invocation, args: Sequence[Value]) -> list[jax.NamedSharding]:
     given = [jax.typeof(x).sharding for x in args]
     mapped = []  # From the outermost vmap in.
     for depth, level in reversed(list(enumerate(call.mapped))):
@@ -189,7 +189,7 @@ def _result_shardings(call: Call, args: Sequence[Value]) -> list[jax.NamedShardi
 
 
 def compute(
-    *args: Value, call: Call, kernel: Attend | None = None, is_spread: bool = False
+    *args: Value, call: Invocation, kernel: Attend | None = None, is_spread: bool = False
 ) -> Sequence[Value]:
     run = lambda *args: _compute(args, call, kernel, is_spread)
     return automatically(run, lambda: _result_shardings(call, args))(*args)
@@ -205,7 +205,7 @@ def _whole(x: Value, tiling: Tiling) -> Value:
 
 
 def _compute(
-    args: Sequence[Value], call: Call, kernel: Attend | None, is_spread: bool
+    args: Sequence[Value], call: Invocation, kernel: Attend | None, is_spread: bool
 ) -> list[Value]:
     count = len(call.schedule.inputs) - call.schedule.kept
     if kernel:
@@ -226,7 +226,9 @@ def _compute(
     return _in_tangent_dtypes(call, args, results)
 
 
-def _in_tangent_dtypes(call: Call, args: Sequence[Value], results: list[Value]) -> list[Value]:
+def _in_tangent_dtypes(
+    call: Invocation, args: Sequence[Value], results: list[Value]
+) -> list[Value]:
     if call.mode not in (Mode.BACKWARD, Mode.BOTH):
         return results
     first = len(results) - len(call.live)
@@ -234,11 +236,11 @@ def _in_tangent_dtypes(call: Call, args: Sequence[Value], results: list[Value]) 
     return [*results[:first], *(x.astype(like.dtype) for x, like in pairs)]
 
 
-def prepare(schedule: Schedule, inputs: Sequence[Value]) -> tuple[list[Value], Call]:
+def prepare(schedule: Schedule, inputs: Sequence[Value]) -> tuple[list[Value], Invocation]:
     """The residuals, which are the rounded inputs and their scales, and the forward call."""
     operands = [
         rounding.quantize(*rounded, Operand(x)) if rounded else Operand(x)
         for x, rounded in zip(inputs, schedule.rounded, strict=True)
     ]
     saved = [x for operand in operands for x in operand if x is not None]
-    return saved, Call(schedule, Mode.FORWARD, tuple(x.scale is not None for x in operands))
+    return saved, Invocation(schedule, Mode.FORWARD, tuple(x.scale is not None for x in operands))

@@ -12,7 +12,7 @@ from jmp_scale._common.trees import PyTree
 from jmp_scale._jaxpr.meshes import mesh_of
 from jmp_scale._kernels.flash import Operands
 from jmp_scale._kernels.masks import UNLIMITED, Mask
-from jmp_scale._kernels.passes import Passes
+from jmp_scale._kernels.passes import SplitAttention
 
 BLOCKS = (512, 256, 128)
 WIDTHS = (64, 128, 256)
@@ -66,7 +66,7 @@ class Splash:
     def _scaled(self, x: jax.Array) -> jax.Array:
         return (x.astype(jnp.float32) * self.scale).astype(x.dtype)  # The kernel takes no scale.
 
-    def _passes(self, mask: Mask, *operands: jax.Array) -> Passes:
+    def _passes(self, mask: Mask, *operands: jax.Array) -> SplitAttention:
         # Pallas is slow to import, and only a TPU needs it.
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -91,7 +91,7 @@ class Splash:
             block_sizes=blocks,
             attn_logits_soft_cap=self.cap,
         )
-        return Passes(jax.vmap(kernel), *operands)
+        return SplitAttention(jax.vmap(kernel), *operands)
 
     def forward(self, x: Operands, mask: Mask) -> tuple[jax.Array, jax.Array]:
         result, sums = self._on_each_device(

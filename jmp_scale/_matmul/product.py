@@ -8,7 +8,7 @@ from jmp_scale._jaxpr.primitives import MATMULS
 from jmp_scale._jaxpr.replay import Env, bind
 from jmp_scale._jaxpr.walk import Eqn, opened
 from jmp_scale._matmul.backends import Backend, block_scaled
-from jmp_scale._matmul.backends.reference import Kernel
+from jmp_scale._matmul.backends.reference import Multiplication
 from jmp_scale._matmul.ops import bilinear
 from jmp_scale._matmul.rounding import Operand, decode, for_product, result_scales
 from jmp_scale._matmul.spec import RESULT, Spec
@@ -33,7 +33,7 @@ def multiply(
     for eqn, consumer in itertools.zip_longest(eqns, eqns[1:]):
         args = env.read(eqn.invars)
         if eqn.primitive.name in MATMULS:
-            kernel = Kernel(eqn, spec.product, consumer, tuple(args[2:]), is_gradient)
+            kernel = Multiplication(eqn, spec.product, consumer, tuple(args[2:]), is_gradient)
             env[eqn.outvars[0]] = backend(kernel, *args[:2])
         else:
             env.write(eqn.outvars, bind(eqn, args))

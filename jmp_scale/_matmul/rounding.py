@@ -122,7 +122,7 @@ def _layout(spec: Spec, side: int, ndim: int) -> _Layout:
     shared = tuple(i for i in range(ndim) if i >= separate or own[i] not in result)
     contracted = [name for name in own if name in spec.axes(1 - side) and name not in result]
     free = [name for name in own if name not in spec.axes(1 - side) and name in result]
-    names = sorted(contracted)[-1:] + sorted(free)[-1:] * quantizer.is_square
+    names = sorted(contracted)[-1:] + (sorted(free)[-1:] if quantizer.is_square else [])
     return _Layout(shared, tuple(map(own.index, names)) if quantizer.block_scale else ())
 
 
@@ -241,7 +241,8 @@ def result_scales(spec: Spec, operands: Sequence[Operand], ndim: int) -> list[ja
     """The scales of rounded operands, in shapes that broadcast against their product."""
     found, result = [], spec.axes(RESULT)
     for side, operand in enumerate(operands):
-        if (scale := operand.scale) is not None:
+        scale = operand.scale
+        if scale is not None:
             own = spec.axes(side)
             kept = [own.index(name) for name in result if name in own]
             dropped = [i for i in range(scale.ndim) if i not in kept]

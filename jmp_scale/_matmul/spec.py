@@ -48,7 +48,7 @@ class Spec:
 
     def __repr__(self) -> str:
         left, right = self.quantizer(0), self.quantizer(1)
-        return f"{left.element}*{right.element}" + ",scaled" * bool(left.group)
+        return f"{left.element}*{right.element}" + (",scaled" if left.group else "")
 
     @property
     def product(self) -> Product:

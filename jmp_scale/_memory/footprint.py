@@ -17,7 +17,7 @@ from jmp_scale._jaxpr.inline import inline
 from jmp_scale._jaxpr.slices import Dataflow, needed_for
 from jmp_scale._jaxpr.walk import Atom, Aval, Eqn, Jaxpr, Var, aval_of, is_var, opened
 from jmp_scale._kernels.primitive import fused_p
-from jmp_scale._kernels.schedule import Call, Mode, compute
+from jmp_scale._kernels.schedule import Invocation, Mode, compute
 from jmp_scale._matmul.ops import OPERATIONS
 from jmp_scale._matmul.primitive import by_operand, matmul_p, replaced_equation
 
@@ -88,7 +88,7 @@ def _flattened(jaxpr: Jaxpr) -> tuple[list[Eqn], list[Atom], dict[Var, list[Eqn]
 
 
 @functools.lru_cache(maxsize=64)
-def _blocks(call: Call, avals: tuple[Aval, ...]) -> Jaxpr:
+def _blocks(call: Invocation, avals: tuple[Aval, ...]) -> Jaxpr:
     return opened(jax.make_jaxpr(functools.partial(compute, call=call))(*avals))
 
 

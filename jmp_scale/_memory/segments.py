@@ -37,7 +37,7 @@ class Segment:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class SegmentOptions:
     """How a segment is differentiated.
 
     Attributes:
@@ -95,7 +95,9 @@ def cast(values: Sequence[Value], places: Container[int], dtype: DTypeLike) -> l
     return [x.astype(dtype) if i in places else x for i, x in enumerate(values)]
 
 
-def run(segment: Segment, args: Sequence[Value], apply: Apply, options: Options) -> list[Value]:
+def run(
+    segment: Segment, args: Sequence[Value], apply: Apply, options: SegmentOptions
+) -> list[Value]:
     """A segment's outputs, given a function that runs one equation."""
 
     def primal(*args: Value) -> list[Value]:
@@ -156,7 +158,7 @@ def _run_linearized(
     args: Sequence[Value],
     tangents: ByPosition,
     inexact: Sequence[int],
-    options: Options,
+    options: SegmentOptions,
 ) -> tuple[list[Value], ByPosition]:
     """Runs a `_linearized` jaxpr. Returns the results, and their tangents that are not zero."""
     inner, env = opened(jaxpr), Env.of(jaxpr, [*args, *tangents.values()])

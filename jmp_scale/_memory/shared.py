@@ -14,7 +14,7 @@ from jmp_scale._memory.segments import Apply, Segment
 
 
 @dataclasses.dataclass(eq=False)
-class Shared:
+class SharedLayers:
     """The jitted function of each kind of layer.
 
     Attributes:

@@ -14,7 +14,8 @@ HADAMARD_SIZE = 16
 
 def _split_axis(x: jax.Array, axis: int, length: int) -> jax.Array:
     """Pads an axis with zeros, and splits it into two: the blocks, and the elements of each."""
-    if missing := -x.shape[axis] % length:
+    missing = -x.shape[axis] % length
+    if missing:
         x = jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)])
     return x.reshape(*x.shape[:axis], x.shape[axis] // length, length, *x.shape[axis + 1 :])
 

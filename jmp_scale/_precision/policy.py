@@ -87,7 +87,7 @@ class Policy:
             try:
                 object.__setattr__(self, field, number_format(getattr(self, field)).dtype)
             except ValueError as error:
-                more = f" Or name a recipe: {', '.join(NAMED)}." * (field == "compute_dtype")
+                more = f" Or name a recipe: {', '.join(NAMED)}." if field == "compute_dtype" else ""
                 raise ValueError(f"{field}: {error}{more}") from None
         object.__setattr__(self, "exempt", as_names(self.exempt, "exempt"))
         if self.recipe and (self.recipe not in NAMED or self.compute_dtype != jnp.bfloat16):
@@ -121,7 +121,7 @@ class Policy:
     def __str__(self) -> str:
         dtypes = (self.param_dtype, self.compute_dtype, self.output_dtype)
         params, compute, output = (SPELLINGS[number_format(d).name][0] for d in dtypes)
-        scaled = f",{_SCALED}" * self.per_matmul_scale
+        scaled = f",{_SCALED}" if self.per_matmul_scale else ""
         return f"p={params},c={self.recipe or compute},o={output}{scaled}"
 
 

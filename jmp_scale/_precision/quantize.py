@@ -106,7 +106,8 @@ def _parts(weight: Value, form: Form) -> tuple[Value, ...]:
 
 def _quantized(name: str, weight: Value, format: str) -> Quantized:
     dtype = jax.dtypes.canonicalize_dtype(weight.dtype).name
-    parts = _parts(weight, form := Form(format, dtype, tuple(weight.shape[-2:])))
+    form = Form(format, dtype, tuple(weight.shape[-2:]))
+    parts = _parts(weight, form)
     has_values = isinstance(parts[2], jax.Array) and not is_traced(parts[2])
     if has_values and jnp.any(parts[2] == NOT_FINITE):
         raise ValueError(

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, widen
-from jmp_scale._scaling import rounding, split
 from jmp_scale._scaling.gradients import value_and_scaled_grad
 from jmp_scale._scaling.lookup import instances
 from jmp_scale._scaling.scales import is_overwrite, multiply
 from jmp_scale._scaling.state import NarrowMaster
+from jmp_scale._scaling.storage import rounding, split
 
 _Sum = tuple[jax.Array, jax.Array | None]  # A float, and the remainder if that is a bfloat16.
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from jmp_scale._common.trees import is_inexact, widen
 from jmp_scale._jaxpr import primitives as p, walk
-from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, Node, Path, Step
+from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, FlatValue, Path, Step
 from jmp_scale._jaxpr.replay import Env, as_if, bind, shard_map_like
 from jmp_scale._jaxpr.slices import reachable
 from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, is_float, is_var, opened
@@ -46,7 +46,7 @@ class _Backward:
         self.changed = {path[:i] for path in self.nonlinear | shifted for i in range(len(path) + 1)}
         self.steps = {s.path: s for s in self.flat.steps if s.name not in (LINK, CARRY)}
 
-    def _results_of(self, node: Node) -> Iterator[Node]:
+    def _results_of(self, node: FlatValue) -> Iterator[FlatValue]:
         for step in self.flat.readers[node]:
             if step.name in _SIDE_BY_SIDE:
                 yield from (y for x, y in zip(step.inputs, step.outputs, strict=True) if x is node)
@@ -62,7 +62,7 @@ class _Backward:
             return True
         return any(getattr(x.atom.aval, "dtype", None) == jnp.float16 for x in self.flat.readers)
 
-    def _is_zero(self, node: Node) -> bool:
+    def _is_zero(self, node: FlatValue) -> bool:
         atom = self.flat.source(node).atom
         return not is_var(atom) and not np.any(atom.val)  # type: ignore[union-attr]
 
@@ -89,7 +89,7 @@ class _Backward:
             *_ENTERED,
         }
 
-    def is_scaled(self, node: Node) -> bool:
+    def is_scaled(self, node: FlatValue) -> bool:
         return node in self.dependent and is_float(node.atom)
 
 
@@ -104,7 +104,7 @@ class _Runner:
         self.backward, self.scale = backward, scale
 
     def _as(
-        self, targets: Sequence[Node], given: Sequence[Node], xs: Sequence[Value]
+        self, targets: Sequence[FlatValue], given: Sequence[FlatValue], xs: Sequence[Value]
     ) -> list[Value]:
         """Scales the constants that take the place of scaled values."""
         is_scaled = self.backward.is_scaled

@@ -186,7 +186,8 @@ def _groups(traced: Traced, leaves: set[Var], targets: dict[int, Var]) -> list[l
         return v
 
     for eqn in traced.ancestors(list(targets.values())):
-        if roots := [root(v) for v in eqn.invars if is_var(v) and v in parent]:
+        roots = [root(v) for v in eqn.invars if is_var(v) and v in parent]
+        if roots:
             parent.update(dict.fromkeys([*roots, *eqn.outvars], roots[0]))
     components: dict[Var | int, list[int]] = {}
     for i, v in targets.items():

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import optax
 
 from jmp_scale._common.trees import PyTree, is_narrow
-from jmp_scale._scaling import master as masters, moments, split
-from jmp_scale._scaling.freezing import Inner, frozen_leaves
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import (
     CLIP_ACCUMULATED,
@@ -20,6 +18,8 @@ from jmp_scale._scaling.lookup import (
     takes_per_example_gradients,
 )
 from jmp_scale._scaling.state import LossScaleState, Master16, Master24
+from jmp_scale._scaling.storage import master as masters, moments, split
+from jmp_scale._scaling.storage.freezing import Inner, frozen_leaves
 
 _CLIP_EXAMPLES = (
     "max_norm would clip all the examples together, so that each affects the others, which "

@@ -6,10 +6,10 @@ import jax
 import optax
 
 from jmp_scale._common.trees import PyTree, is_narrow, path_name
-from jmp_scale._scaling import master as masters, moments
 from jmp_scale._scaling.lookup import find_guard, is_guard, unbox
 from jmp_scale._scaling.optimize import OptimizerState
 from jmp_scale._scaling.state import LossScaleState, earlier_of
+from jmp_scale._scaling.storage import master as masters, moments
 from jmp_scale._scaling.structure import Padded, keep_dtypes
 
 

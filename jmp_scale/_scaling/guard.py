@@ -12,16 +12,7 @@ from jax import lax
 
 from jmp_scale._common.trees import PyTree, holds_equinox_module, is_inexact, is_narrow, widen
 from jmp_scale._precision.frozen import refuse_training
-from jmp_scale._scaling import (
-    branches,
-    chains,
-    checks,
-    master as masters,
-    moments,
-    placeholders,
-    stale,
-)
-from jmp_scale._scaling.freezing import frozen_leaves
+from jmp_scale._scaling import branches, chains, checks, placeholders, stale
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import takes_per_example_gradients
 from jmp_scale._scaling.monitor import Monitoring, new_monitor, observe
@@ -42,6 +33,8 @@ from jmp_scale._scaling.state import (
     with_earlier,
     worst_leaf,
 )
+from jmp_scale._scaling.storage import master as masters, moments
+from jmp_scale._scaling.storage.freezing import frozen_leaves
 from jmp_scale._scaling.structure import (
     Padded,
     Update,
@@ -221,7 +214,8 @@ class Guard:
         extra_args: dict[str, Any],
     ) -> tuple[Leaves, PyTree]:
         """Calls the wrapped optimizer, which sees `weights` in place of `params`."""
-        if (inner := self.inner) is None:
+        inner = self.inner
+        if inner is None:
             return grads, state
         pairs = zip(grads, layout.overwrite, strict=True)
         tree = layout.put([jnp.zeros_like(g) if overwrite else g for g, overwrite in pairs])
@@ -338,5 +332,5 @@ def _fault_finder(
     """
     if not hoist:
         return lambda: find_fault(shards.total(squares), names)
-    totals = shards.total_unless(good, squares)
+    totals = shards.total_if_needed(~good, squares)
     return functools.partial(find_fault, totals, names, worst_leaf(totals))

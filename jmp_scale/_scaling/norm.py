@@ -84,7 +84,8 @@ class Shards(NamedTuple):
                     "plain jit, omit axis_name: JAX sums over shards by itself."
                 ) from None
         for name, grad in zip(names, grads, strict=True):
-            if unnamed := sorted(varying_axes(grad) - set(named), key=str):
+            unnamed = sorted(varying_axes(grad) - set(named), key=str)
+            if unnamed:
                 raise ValueError(
                     f"The leaf {name!r} differs between the shards of axis {unnamed[0]!r}. If "
                     "each shard holds a part of it, name the axis: with_loss_scale(..., "
@@ -126,9 +127,9 @@ class Shards(NamedTuple):
             return local + lax.psum(jnp.where(jnp.isfinite(local), 0, local), self.untracked)
         return local
 
-    def total_unless(self, unneeded: jax.Array, local: jax.Array) -> jax.Array:
-        """`total`, without its collective if `unneeded`. The result then has no meaning."""
+    def total_if_needed(self, is_needed: jax.Array, local: jax.Array) -> jax.Array:
+        """`total`, but with no collective, and no meaning, unless it `is_needed`."""
         if not (self.named or self.untracked):
             return local
         zeros = jnp.zeros(local.shape, local.dtype)
-        return lax.cond(unneeded, lambda: zeros, lambda: self.total(local))
+        return lax.cond(is_needed, lambda: self.total(local), lambda: zeros)

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from jmp_scale._common.trees import PyTree, is_narrow, widen
 from jmp_scale._precision.casts import saturating_cast
-from jmp_scale._scaling import master as masters, split
 from jmp_scale._scaling.checks import wrong_shape
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.state import NarrowMaster
+from jmp_scale._scaling.storage import master as masters, split
 
 
 class OptimizerState(NamedTuple):

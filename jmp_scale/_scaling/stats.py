@@ -10,7 +10,6 @@ import numpy as np
 from jmp_scale._common.report import printable
 from jmp_scale._common.trees import PyTree
 from jmp_scale._scaling.lookup import find_guard, is_bare
-from jmp_scale._scaling.moments import moments_in
 from jmp_scale._scaling.rule import LARGEST_SCALE, ScaleState
 from jmp_scale._scaling.state import (
     NAME_BYTES,
@@ -19,6 +18,7 @@ from jmp_scale._scaling.state import (
     earlier_of,
     validate_stored,
 )
+from jmp_scale._scaling.storage.moments import moments_in
 
 _SETTINGS = (
     *("initial_scale", "period", "growth_factor", "backoff_factor"),
@@ -94,7 +94,8 @@ class Stats(_Fields):
     @property
     def steps_to_growth(self) -> jax.Array | None:
         """The number of finite steps until the scale rises, or -1 if it cannot rise."""
-        if (scale := self._scale) is None:
+        scale = self._scale
+        if scale is None:
             return None
         ceiling = jnp.minimum(scale.max_loss_scale, LARGEST_SCALE)
         can_grow = (scale.growth_factor > 1) & (scale.loss_scale < ceiling)
@@ -124,7 +125,8 @@ class Stats(_Fields):
             f"({float(self.overflow_rate):.1%}), {int(self.growths)} growths, "
             f"{int(self.backoffs)} backoffs; gradient norm {float(self.grad_norm):.4g}"
         )
-        if (wait := self.steps_to_growth) is not None and wait > 0:
+        wait = self.steps_to_growth
+        if wait is not None and wait > 0:
             text += f"; {int(wait)} clean steps to the next growth"
         if self.first_bad_leaf >= 0:
             leaf = self.first_bad_path or f"leaf {int(self.first_bad_leaf)}"
@@ -199,7 +201,8 @@ def _warn_of_a_high_fixed_scale(guard: LossScaleState, patience: int) -> None:
     scale, tally, fault = guard.scale, guard.tally, guard.fault
     is_high = (scale.backoff_factor >= 1) & (scale.loss_scale > 1)
     overflows = (fault.nan_leaves + fault.inf_leaves > 0) & (tally.skipped > tally.steps // 2)
-    if (found := np.ravel(is_high & overflows & (tally.skipped >= patience))).any():
+    found = np.ravel(is_high & overflows & (tally.skipped >= patience))
+    if found.any():
         at = lambda x: np.ravel(x)[found.argmax()]
         warnings.warn(
             f"{at(tally.skipped)} of {at(tally.steps)} steps overflowed with the loss scale fixed "
@@ -244,7 +247,8 @@ def check(state: PyTree, *, patience: int = 10) -> None:
     if isinstance(guard.tally.steps, jax.core.Tracer):
         raise TypeError("check runs on the host. Call it outside jit; inside, use stats(state).")
     scale, tally, fault = jax.device_get((guard.scale, guard.tally, guard.fault))
-    validate_stored(guard := guard._replace(scale=scale, tally=tally, fault=fault))
+    guard = guard._replace(scale=scale, tally=tally, fault=fault)
+    validate_stored(guard)
     on_floor = np.ravel(tally.floor_streak >= patience)
     stuck = on_floor | np.ravel(tally.skipped_streak >= 20 * patience)
     if not stuck.any():
@@ -260,7 +264,8 @@ def _why_stuck(guard: LossScaleState, run: int, *, on_floor: bool) -> str:
     leaf = printable(decode_name(fault.first_bad_path.reshape(-1, NAME_BYTES)[run]))
     is_fixed = at(scale.backoff_factor) >= 1
     where = "fixed at" if is_fixed else "stuck at its floor of" if on_floor else "down to"
-    if np.isfinite(norm := at(tally.grad_norm)):
+    norm = at(tally.grad_norm)
+    if np.isfinite(norm):
         where = "at"
         cause = (
             f"The gradients are finite, but their norm of {norm:g} is over skip_above, and is "

@@ -70,7 +70,8 @@ def pad_to(template: PyTree, state: PyTree) -> PyTree:
     values = _by_path_and_shape(state)
 
     def fill(path: jax.tree_util.KeyPath, like: jax.Array) -> jax.Array:
-        if (x := values.get((path, like.shape))) is None:
+        x = values.get((path, like.shape))
+        if x is None:
             return jnp.zeros_like(like)
         return x if x.dtype == like.dtype else x.astype(like.dtype)
 

@@ -214,7 +214,8 @@ def _apply_chain(
     # A skipped step keeps the old state of the later links, but the new scale and statistics.
     guard = find_guard(new_state)
     rolled_back = jax.tree.map(lambda x: guard if is_guard(x) else x, state, is_leaf=is_guard)
-    if not isinstance(finite := guard.tally.finite, jax.core.Tracer):
+    finite = guard.tally.finite
+    if not isinstance(finite, jax.core.Tracer):
         leaves, state = (new, new_state) if finite else (old, rolled_back)
         return layout.put(leaves, params), state
     if structure_changed(new_state, rolled_back):

@@ -132,7 +132,8 @@ def _compiled(
         try:
             compiled = lowered.compile(options)
         except jax.errors.JaxRuntimeError as error:
-            if (needed := bytes_refused(error)) is None:
+            needed = bytes_refused(error)
+            if needed is None:
                 raise
             return Estimate(card.name, count, card.memory_bytes, needed, False, usable_bytes=usable)
         memory, analysis = compiled.memory_analysis(), compiled.cost_analysis()
@@ -207,6 +208,7 @@ def _devices_of(card: Target, count: int) -> tuple[list[jax.Device], compilers.O
                 "use fewer devices."
             )
         return present[:count], {}
-    if message := compilers.missing_compiler(card):
+    message = compilers.missing_compiler(card)
+    if message:
         raise ImportError(message)
     return compilers.compile_only_devices(card, count), compilers.compiler_options(card)

@@ -5,17 +5,17 @@ import re
 from jmp_scale._jaxpr.primitives import BLOCK_SCALED_DOT
 from jmp_scale._kernels.stand_in_calls import TARGET as STAND_IN
 from jmp_scale._targets.hlo import Instruction
-from jmp_scale._targets.products import Product, convolution_flops, dot_flops
+from jmp_scale._targets.products import HloProduct, convolution_flops, dot_flops
 from jmp_scale._targets.reader import Reader
 
 
 class GpuReader(Reader):
-    def product(self, op: Instruction) -> Product | None:
+    def product(self, op: Instruction) -> HloProduct | None:
         if op.call_target.startswith("__cublas$") and "solve" not in op.call_target.lower():
             contracted = op.find(r'"lhs_contracting_dimensions":\[(.*?)\]')
-            return Product(op, "matmul", dot_flops(op, contracted))
+            return HloProduct(op, "matmul", dot_flops(op, contracted))
         if op.call_target in (BLOCK_SCALED_DOT, "__cudnn$blockScaledDot"):
-            return Product(
+            return HloProduct(
                 op, "matmul", 2 * op.results[0].size * op.operands[0].results[0].shape[-1]
             )
         if op.call_target.startswith("__cudnn$conv"):
@@ -25,12 +25,12 @@ class GpuReader(Reader):
                 "__cudnn$convBackwardInput": (result, second, first),
                 "__cudnn$convBackwardFilter": (first, result, second),
             }.get(op.call_target, (first, second, result))
-            return Product(op, "convolution", convolution_flops(op, image, kernel, output))
+            return HloProduct(op, "convolution", convolution_flops(op, image, kernel, output))
         if op.call_target.startswith(("__cudnn$fmha", STAND_IN)):
-            return Product(op, "attention", _attention_flops(op))
+            return HloProduct(op, "attention", _attention_flops(op))
         return super().product(op)
 
-    def arithmetic(self, product: Product) -> str:
+    def arithmetic(self, product: HloProduct) -> str:
         unit = super().arithmetic(product)
         return "tf32" if unit == "float32" and not product.is_exact else unit
 

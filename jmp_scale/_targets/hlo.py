@@ -17,7 +17,8 @@ _FAMILIES = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "comple
 
 def dtype_name(element: str) -> str:
     """NumPy's name for one of XLA's element types: `f8e4m3fn` is `float8_e4m3fn`."""
-    if not (found := re.fullmatch(r"(bf|[fsuc])(\d+)(\w*)", element)):
+    found = re.fullmatch(r"(bf|[fsuc])(\d+)(\w*)", element)
+    if not found:
         return "bool" if element == "pred" else element
     return f"{_FAMILIES[found[1]]}{found[2]}_{found[3]}".rstrip("_")
 
@@ -89,7 +90,8 @@ class Module:
         self._lines = _user_lines(text)
         lines = iter(text.splitlines())
         for line in lines:
-            if head := _COMPUTATION.match(line):
+            head = _COMPUTATION.match(line)
+            if head:
                 self._computations[head[2]] = _computation(lines)
                 if head[1]:
                     self.entry = self._computations[head[2]]
@@ -119,7 +121,8 @@ def _computation(lines: Iterator[str]) -> Computation:
     for line in lines:
         if re.fullmatch(r"\}(, execution_thread=.*)?", line) and root:
             break
-        if not (found := _INSTRUCTION.match(line)):
+        found = _INSTRUCTION.match(line)
+        if not found:
             if last:  # A Pallas kernel's attributes run over several lines.
                 last.attributes += line
             continue

@@ -26,7 +26,8 @@ def mesh_of_arguments(args: Sequence[object], devices: int | None) -> AbstractMe
     meshes = meshes or [mesh for mesh in [jax.sharding.get_abstract_mesh()] if mesh.shape]
     if not meshes:
         return None
-    if len(shapes := {mesh.shape_tuple for mesh in meshes}) > 1:
+    shapes = {mesh.shape_tuple for mesh in meshes}
+    if len(shapes) > 1:
         raise ValueError(f"args are sharded over different meshes, {sorted(shapes)}. Use one.")
     if devices not in (None, meshes[0].size):
         raise ValueError(
@@ -80,7 +81,8 @@ def lower(
             donate_argnums=[i for i, owner in enumerate(staged.positions()) if owner in donated],
             keep_unused=True,
         ).lower(*map(typed, staged.inputs))
-    if (module := lowered.compiler_ir("stablehlo")) is not None:
+    module = lowered.compiler_ir("stablehlo")
+    if module is not None:
         _annotate_operand_types(module)
     return lowered
 
@@ -111,7 +113,8 @@ def _renamed(location: ir.Location, suffix: str) -> ir.Location:
 
 def requested_types(op: Instruction) -> tuple[str, str] | None:
     """The operand types that a compiled product had before the compiler saw it."""
-    if not (found := _ANNOTATION.search(op.op_name)):
+    found = _ANNOTATION.search(op.op_name)
+    if not found:
         return None
     left, right = (re.sub("^ui", "u", re.sub("^i", "s", t.lower())) for t in found.groups())
     return dtype_name(left), dtype_name(right)

@@ -10,7 +10,7 @@ from jmp_scale._targets.hlo import Array, Instruction
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class HloProduct:
     """A compiled matmul, convolution or attention kernel. `kind` says which."""
 
     op: Instruction
@@ -33,17 +33,17 @@ def family(dtype: str) -> str:
     return dtype.partition("_")[0].removeprefix("u")
 
 
-def xla_product(op: Instruction) -> Product | None:
+def xla_product(op: Instruction) -> HloProduct | None:
     """Reads one of XLA's own instructions."""
     if op.opcode in ("dot", "scaled-dot"):
-        return Product(op, "matmul", dot_flops(op, op.find(r"lhs_contracting_dims=\{(.*?)\}")))
+        return HloProduct(op, "matmul", dot_flops(op, op.find(r"lhs_contracting_dims=\{(.*?)\}")))
     if op.opcode == "ragged-dot":
-        return Product(op, "matmul", ragged_flops(op))
+        return HloProduct(op, "matmul", ragged_flops(op))
     if op.opcode == "convolution":
         # A TPU runs every matmul as a convolution.
         kind = "matmul" if "dot_general" in op.op_name else "convolution"
         image, kernel = (x.results[0] for x in op.operands)
-        return Product(op, kind, convolution_flops(op, image, kernel, op.results[0]))
+        return HloProduct(op, kind, convolution_flops(op, image, kernel, op.results[0]))
     return None
 
 

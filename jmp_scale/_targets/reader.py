@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from jmp_scale._targets import links
 from jmp_scale._targets.devices import Target
 from jmp_scale._targets.hlo import Instruction, Module, bits
-from jmp_scale._targets.products import Product, family, xla_product
+from jmp_scale._targets.products import HloProduct, family, xla_product
 from jmp_scale._targets.schedule import Launch
 from jmp_scale._targets.traffic import kernel_bytes, results_of
 
@@ -16,11 +16,11 @@ class Reader:
     def __init__(self, module: Module, target: Target, devices: int = 1) -> None:
         self.module, self.rates, self.devices = module, target.rates, devices
 
-    def product(self, op: Instruction) -> Product | None:
+    def product(self, op: Instruction) -> HloProduct | None:
         """The matmul or convolution that an instruction is, if any."""
         return xla_product(op)
 
-    def arithmetic(self, product: Product) -> str:
+    def arithmetic(self, product: HloProduct) -> str:
         """The format in which the hardware multiplies the operands."""
         return family(max(product.operands, key=bits))
 
@@ -31,7 +31,7 @@ class Reader:
         """The bytes that the program moves. `analysis` is the compiler's `cost_analysis()`."""
         return sum(self.bytes_moved(x.op) * x.runs for x in launches if x.counted)
 
-    def products(self, op: Instruction) -> list[Product]:
+    def products(self, op: Instruction) -> list[HloProduct]:
         return [product for x in self.module.fused(op) if (product := self.product(x))]
 
     def work(self, op: Instruction) -> list[tuple[str, int]]:

@@ -24,14 +24,14 @@ class Launch:
 
 
 @dataclasses.dataclass
-class Schedule:
+class Launches:
     """The kernel launches of a computation, and how many branches and loops blur their totals."""
 
     launches: list[Launch] = dataclasses.field(default_factory=list)
     conditionals: int = 0
     unknown_loops: int = 0
 
-    def add(self, inner: "Schedule", trips: int = 1, counted: bool = True) -> None:
+    def add(self, inner: "Launches", trips: int = 1, counted: bool = True) -> None:
         for launch in inner.launches:
             self.launches.append(Launch(launch.op, launch.runs * trips, launch.counted and counted))
         self.conditionals += inner.conditionals
@@ -40,9 +40,9 @@ class Schedule:
 
 def schedule_of(
     module: Module, cost: Callable[[Instruction], float], body: Computation | None = None
-) -> Schedule:
+) -> Launches:
     """Lists the launches. A conditional takes the branch whose kernels `cost` the most."""
-    schedule = Schedule()
+    schedule = Launches()
     for op in (body or module.entry).instructions:
         if op.opcode == "while":
             trips = trip_count(module, op)
@@ -73,7 +73,8 @@ def _is_kernel(op: Instruction) -> bool:
 
 def trip_count(module: Module, loop: Instruction) -> int | None:
     """A loop's fixed length. A GPU's compiler states it; on a TPU it is read from the counter."""
-    if stated := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
+    stated = loop.find(r'"known_trip_count":\{"n":"(\d+)"')
+    if stated:
         return int(stated)
     condition, body = module.called(loop, "condition", "body")
     test = _skip_copies(condition.root)
@@ -86,7 +87,8 @@ def trip_count(module: Module, loop: Instruction) -> int | None:
 
     def fixed(op: Instruction) -> int | None:
         """A constant, or a part of the carry that starts as one and never changes."""
-        if (i := _carry_index(op)) is not None and _carry_index(last.operands[i]) == i:
+        i = _carry_index(op)
+        if i is not None and _carry_index(last.operands[i]) == i:
             op = first.operands[i]
         return _integer(op)
 

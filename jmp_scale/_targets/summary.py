@@ -10,7 +10,7 @@ from jmp_scale._targets.devices import Target
 from jmp_scale._targets.gpu import GpuReader
 from jmp_scale._targets.hlo import Instruction, Module, bits
 from jmp_scale._targets.lowering import requested_types, without_annotation
-from jmp_scale._targets.products import Product
+from jmp_scale._targets.products import HloProduct
 from jmp_scale._targets.reader import Reader, payload
 from jmp_scale._targets.report import Collective, CompiledMatmul, Estimate, Kernel
 from jmp_scale._targets.schedule import Launch, schedule_of
@@ -98,7 +98,7 @@ def _kernel(reader: Reader, launch: Launch) -> Kernel:
     )
 
 
-def _matmul(reader: Reader, product: Product, runs: int) -> CompiledMatmul:
+def _matmul(reader: Reader, product: HloProduct, runs: int) -> CompiledMatmul:
     requested, arithmetic = requested_types(product.op), reader.arithmetic(product)
     return CompiledMatmul(
         kind=product.kind,

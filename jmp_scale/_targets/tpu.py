@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jmp_scale._targets.hlo import Instruction
-from jmp_scale._targets.products import Product
+from jmp_scale._targets.products import HloProduct
 from jmp_scale._targets.reader import Reader
 from jmp_scale._targets.schedule import Launch
 from jmp_scale._targets.traffic import kernel_bytes
@@ -23,7 +23,7 @@ def _has_no_declared_cost(op: Instruction) -> bool:
 
 
 class TpuReader(Reader):
-    def arithmetic(self, product: Product) -> str:
+    def arithmetic(self, product: HloProduct) -> str:
         unit = super().arithmetic(product)
         if unit == "float32":
             return unit if product.is_exact else "bfloat16"
@@ -31,7 +31,8 @@ class TpuReader(Reader):
         return unit if self.rates is None or unit in self.rates.operations else "bfloat16"
 
     def bytes_moved(self, op: Instruction) -> int:
-        if (declared := _declared(op, "bytes_accessed")) is not None:
+        declared = _declared(op, "bytes_accessed")
+        if declared is not None:
             return declared
         # The compiler counts an asynchronous transfer at both its start and its end.
         return kernel_bytes(self.module, op) * (2 if op.opcode.endswith("-start") else 1)
@@ -52,7 +53,8 @@ class TpuReader(Reader):
         return [("bfloat16", flops)] if flops else super().work(op)
 
     def main_memory_bytes(self, op: Instruction) -> int:
-        if (declared := _declared(op, "bytes_accessed")) is not None:
+        declared = _declared(op, "bytes_accessed")
+        if declared is not None:
             return declared
         # A layout with `S(n)` is in one of the memories on the chip.
         return kernel_bytes(self.module, op, lambda x: 0 if "S(" in x.layout else x.nbytes)
@@ -63,7 +65,8 @@ def bytes_refused(error: Exception) -> int | None:
     text = str(error)
     if "RESOURCE_EXHAUSTED" not in text or "hbm" not in text.lower().partition("\n")[0]:
         return None
-    if found := re.search(r"(?:temporaries \(|Used )([\d.]+)([BKMGT])", text):
+    found = re.search(r"(?:temporaries \(|Used )([\d.]+)([BKMGT])", text)
+    if found:
         return round(float(found[1]) * _UNITS[found[2]])
     found = re.search(r"Allocation \(size=(\d+)\)", text)
     return int(found[1]) if found else None

@@ -33,7 +33,8 @@ def kernel_bytes(module: Module, op: Instruction, size: Size = lambda array: arr
 def _share_read(module: Module, user: Instruction, operand: Instruction) -> float:
     """How much of `operand` one instruction reads, from 0 to 1."""
     places = [i for i, x in enumerate(user.operands) if x is operand]
-    if bodies := module.called(user, "calls"):
+    bodies = module.called(user, "calls")
+    if bodies:
         body = bodies[0]
         return min(1.0, sum(_share_used(module, body, body.parameters[i]) for i in places))
     if places == [0] and user.opcode.removesuffix("-start") in _SLICES:
@@ -54,7 +55,8 @@ def _share_used(module: Module, body: Computation, value: Instruction) -> float:
 
 def _shares_written(module: Module, op: Instruction) -> list[float]:
     """How much of each result an instruction writes."""
-    if bodies := module.called(op, "calls"):
+    bodies = module.called(op, "calls")
+    if bodies:
         return _shares_written(module, bodies[0].root)
     if op.opcode in ("tuple", "bitcast"):
         return [share for x in op.operands for share in _shares_written(module, x)]

@@ -41,7 +41,8 @@ def _scale_to_dict(scale: LossScale) -> dict[str, Any]:
 
 def _scale_from_dict(values: Mapping[str, Any]) -> LossScale:
     values = dict(values)
-    if (kind := values.pop("kind", None)) not in list(_KINDS):
+    kind = values.pop("kind", None)
+    if kind not in list(_KINDS):
         raise ValueError(f"loss_scale needs a 'kind' from {list(_KINDS)}, got {kind!r}.")
     check_keys("loss_scale", values, _settable(_KINDS[kind]))
     return _KINDS[kind](**values)

@@ -10,8 +10,8 @@ from jmp_scale._autocast.api import autocast
 from jmp_scale._common import nnx
 from jmp_scale._common.trees import PyTree, widen
 from jmp_scale._scaling.gradients import value_and_scaled_grad
-from jmp_scale._scaling.master import synced
 from jmp_scale._scaling.stats import stats
+from jmp_scale._scaling.storage.master import synced
 from jmp_scale._scaling.transform import (
     apply_gradients,
     keep_model_state_if_finite,
@@ -146,7 +146,8 @@ def make_train_step(
             out = mixed(params, *given, *batch)
             out = out if isinstance(out, tuple) else (out,)
             if len(out) != count:
-                names = ", ".join(["loss", *["model_state"] * stateful, *["aux"] * has_aux])
+                wanted = {"loss": True, "model_state": stateful, "aux": has_aux}
+                names = ", ".join(name for name, is_wanted in wanted.items() if is_wanted)
                 raise TypeError(
                     f"loss_fn must return ({names}), got {len(out)} values. See has_aux."
                 )

@@ -10,8 +10,8 @@ from jmp_scale._common.trees import PyTree, is_narrow, widen
 from jmp_scale._jaxpr import primitives as p
 from jmp_scale._jaxpr.inline import inline
 from jmp_scale._jaxpr.replay import Env, bind
-from jmp_scale._jaxpr.staging import stage
-from jmp_scale._jaxpr.walk import Eqn, Value, opened, scan_inputs
+from jmp_scale._jaxpr.staging import is_traceable, stage
+from jmp_scale._jaxpr.walk import Eqn, Value, is_var, opened, scan_inputs
 
 T = TypeVar("T")
 
@@ -41,17 +41,18 @@ def widen_per_layer(loss_fn: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(loss_fn, updated=())
     def wrapped(params: PyTree, *args: PyTree) -> T:
-        wide = jax.tree.map(widen, params)
-        pairs = zip(jax.tree.leaves(wide), jax.tree.leaves(params), strict=True)
-        originals = {id(copy): leaf for copy, leaf in pairs if is_narrow(leaf)}
+        staged = stage(loss_fn, (jax.tree.map(widen, params), *args), {})
+        jaxpr, env = opened(staged.jaxpr), Env.of(staged.jaxpr, staged.inputs)
+        # The parameters' arrays are the jaxpr's first inputs.
+        arrays = filter(is_traceable, jax.tree.leaves(params))
+        originals = {v: x for v, x in zip(jaxpr.invars, arrays, strict=False) if is_narrow(x)}
 
         def apply(eqn: Eqn, values: list[Value]) -> list[Value]:
             sliced = scan_inputs(eqn)[2] if eqn.primitive.name == p.SCAN else ()
-            narrow = {i: originals[id(values[i])] for i in sliced if id(values[i]) in originals}
+            stacks = {i: v for i, v in enumerate(eqn.invars) if i in sliced and is_var(v)}
+            narrow = {i: originals[v] for i, v in stacks.items() if v in originals}
             return _scan_over_narrow(eqn, values, narrow) if narrow else bind(eqn, values)
 
-        staged = stage(loss_fn, (wide, *args), {})
-        jaxpr, env = opened(staged.jaxpr), Env.of(staged.jaxpr, staged.inputs)
         eqns, renamed = inline(jaxpr.eqns)
         env.run(eqns, apply)
         return staged.finish(env.read(renamed(jaxpr.outvars)))

@@ -85,7 +85,7 @@ class Advice:
     evidence: str
     action: str
     effect: str
-    impact: float | None = None  # None only in an older pickle.
+    impact: float
 
 
 def advise(findings: Mapping[str, Finding | None]) -> tuple[Advice, ...]:

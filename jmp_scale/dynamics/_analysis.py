@@ -135,7 +135,8 @@ def _curve_findings(report: Analysis, curve: Curve) -> dict[str, Finding | None]
         findings["nonfinite"] = signs.not_finite(run.series["loss"], "losses")
     if report.underfitting:
         findings["underfitting"] = Finding("; ".join(report.underfitting), 1 - curve.improvement)
-    if count := report.spike_count:
+    count = report.spike_count
+    if count:
         evidence = f"{count} of them, the first at step {report.spikes[0]:g}"
         findings["spikes"] = Finding(evidence, count / len(curve.y))
     if report.stability == "high variance":

@@ -51,11 +51,13 @@ def _is_far_from_zero(before: np.ndarray) -> bool:
 def _zero_loss(run: Run) -> list[Failure]:
     """Hugging Face's Trainer leaves NaN out of its mean loss, and so logs exactly 0."""
     steps, losses = run.series["loss"].finite()
-    if not (zeros := _count_trailing(losses == 0)):
+    zeros = _count_trailing(losses == 0)
+    if not zeros:
         return []
     step, found = float(steps[-zeros]), []
     for role, name in _OTHER_CURVES.items():
-        bad = _nonfinite_tail(series := run.series.get(role))
+        series = run.series.get(role)
+        bad = _nonfinite_tail(series)
         if series and 0 < (series.steps > step - (zeros == 1)).sum() <= len(bad):
             # One that was never finite says nothing of when the run broke.
             first = float(bad[0]) if len(bad) < len(series.steps) else max(float(bad[0]), step)
@@ -98,10 +100,12 @@ def scale_collapse(run: Run) -> Failure | None:
 
 def _fatal_collapse(run: Run) -> list[Failure]:
     """A collapse is a failure if the scale is still falling, or learning stops at a scale of 1."""
-    if not (found := scale_collapse(run)):
+    found = scale_collapse(run)
+    if not found:
         return []
     steps, scale = run.series["loss_scale"].finite()
-    if at_bottom := _count_trailing(scale <= 1):
+    at_bottom = _count_trailing(scale <= 1)
+    if at_bottom:
         return [] if _falls_after(run, steps[-at_bottom]) else [found]
     falls = _count_trailing(np.diff(scale) < 0)
     return [found] if 5 <= falls < len(scale) - 5 else []

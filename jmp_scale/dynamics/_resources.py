@@ -24,7 +24,8 @@ def _quarters(run: Run, series: Series | None) -> list[np.ndarray]:
     if series is None:
         return []
     steps, values = series.finite()
-    if len(sizes := run.values("batch_size")):
+    sizes = run.values("batch_size")
+    if len(sizes):
         # Medians, since the last batch of an epoch is often short.
         differs = robust.smooth(sizes, 5)[:-2] != np.median(sizes[-5:])
         other = run.series["batch_size"].finite().steps[:-2][differs]
@@ -38,7 +39,8 @@ def _is_above(high: np.ndarray, low: np.ndarray) -> bool:
 
 def slowdown(run: Run) -> float | None:
     """The share of its speed that the run has lost: 0 if none, and None if that cannot be told."""
-    if not (parts := _quarters(run, _speed(run))) or not (early := np.median(parts[0])) > 0:
+    parts = _quarters(run, _speed(run))
+    if not parts or not (early := np.median(parts[0])) > 0:
         return None
     lost = float(1 - np.median(parts[-1]) / early)
     return lost if lost > _MIN_SLOWDOWN and _is_above(parts[0], parts[-1]) else 0.0
@@ -46,7 +48,8 @@ def slowdown(run: Run) -> float | None:
 
 def memory_growth(run: Run) -> float | None:
     """The relative growth of memory that keeps rising. One jump, as at an evaluation, is none."""
-    if not (parts := _quarters(run, run.series.get("memory"))):
+    parts = _quarters(run, run.series.get("memory"))
+    if not parts:
         return None
     levels = np.median(parts[0]), np.median(parts[-1])
     growth = float(levels[1] / levels[0] - 1) if levels[0] > 0 else 0.0

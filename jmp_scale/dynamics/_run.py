@@ -54,20 +54,20 @@ class Run:
 
 
 @runtime_checkable
-class _Recorder(Protocol):
+class _RunSource(Protocol):
     """A `History`, whose module imports this one."""
 
     def _to_run(self) -> Run: ...
 
 
-RunLike = Run | _Recorder | ArrayLike
+RunLike = Run | _RunSource | ArrayLike
 
 
 def as_run(source: RunLike, name: str = "run") -> Run:
     """Accepts a `Run`, a `History`, or a sequence of losses."""
     if isinstance(source, Run):
         return source
-    if isinstance(source, _Recorder):
+    if isinstance(source, _RunSource):
         return source._to_run()
     try:
         losses = np.asarray(source, np.float64)

@@ -136,7 +136,8 @@ def _skips(run: Run) -> tuple[float, float]:
 
 def precision_faults(run: Run) -> list[Finding]:
     faults = []
-    if fall := scale_collapse(run):
+    fall = scale_collapse(run)
+    if fall:
         faults.append(Finding(fall.evidence, share_since(run, fall.step)))
     skipped, steps = _skips(run)
     if skipped > max(0.05 * steps, 16):  # From 65536, sixteen halvings reach 1.

@@ -34,7 +34,7 @@ class Plateau:
     steps: float
     points: int
     level: float
-    variance: float | None = None  # None only in an older pickle.
+    variance: float
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jmp_scale._precision.recipes import bits_of, format_name
 from jmp_scale._scaling.convert import convert_inner_state, inner_in_use
-from jmp_scale._scaling.master import master_weights
+from jmp_scale._scaling.storage.master import master_weights
 from jmp_scale._training.step import StepState
 from jmp_scale.tuning._measure import Sample, Tuner, mean, quality
 
@@ -81,7 +81,8 @@ def tune_precision(tuner: PrecisionTuner, sample: Sample) -> PrecisionTuner:
     elif is_ready and (score := quality(samples)) < tuner.min_quality:
         trouble = f"quality {score:.2f} is under {tuner.min_quality}"
     if trouble:
-        if wider := tuner.allowed[position + 1 :]:
+        wider = tuner.allowed[position + 1 :]
+        if wider:
             return tuner._change(
                 "dtype", wider[0], trouble, rejected=(*tuner.rejected, tuner.dtype)
             )

@@ -95,7 +95,8 @@ def report(
       >>> tuning.report(batch=tuner).advice
       ('Memory use is 0.95. Allow smaller batches, and accumulate them.',)
     """
-    if not (tuners := [tuner for tuner in (precision, batch) if tuner is not None]):
+    tuners = [tuner for tuner in (precision, batch) if tuner is not None]
+    if not tuners:
         raise TypeError("Pass a tuner: report(precision=...), report(batch=...), or both.")
     # Each tuner forgets only at its own changes, so the shorter window is the current one.
     samples = min((tuner.samples for tuner in tuners), key=len)

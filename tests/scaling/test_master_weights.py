@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jmp_scale as jms
-from jmp_scale._scaling.master import delta
+from jmp_scale._scaling.storage.master import delta
 from tests.helpers import assert_same_bits, both_paths, error, normal
 
 NONE = jms.NoOpLossScale()

@@ -15,7 +15,7 @@ from flax import serialization
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jmp_scale as jms
-from jmp_scale._scaling import blockwise, moments, rounding, split
+from jmp_scale._scaling.storage import blockwise, moments, rounding, split
 from tests.helpers import assert_same_bits, error, normal, via_update
 
 STORED = Path(__file__).with_name("stored")

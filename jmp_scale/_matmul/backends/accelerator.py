@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scale._jaxpr.lowering import row_major
-from jmp_scale._matmul.backends.reference import HIGHEST, Kernel, rounded
+from jmp_scale._matmul.backends.reference import HIGHEST, Multiplication, rounded
 from jmp_scale._matmul.ops import OPERATIONS
 
 _LONGEST_IN_INT32 = 2**31 // 127**2  # A longer sum could wrap around.
 
 
-def multiply(kernel: Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
+def multiply(kernel: Multiplication, a: jax.Array, b: jax.Array) -> jax.Array:
     product = kernel.product
     if jnp.issubdtype(a.dtype, jnp.integer):
         if OPERATIONS[kernel.eqn.primitive.name].sizes(kernel.eqn).depth <= _LONGEST_IN_INT32:

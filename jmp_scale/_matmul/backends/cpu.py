@@ -25,7 +25,7 @@ def has_bfloat16() -> bool:
         return False
 
 
-def multiply(kernel: reference.Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
+def multiply(kernel: reference.Multiplication, a: jax.Array, b: jax.Array) -> jax.Array:
     # XLA widens the operands for every format but bfloat16, whose own kernel is slower than
     # float32's unless the CPU has the instructions.
     if jnp.issubdtype(a.dtype, jnp.integer):

@@ -13,7 +13,7 @@ from jmp_scale._precision.recipes import Product
 HIGHEST = (lax.Precision.HIGHEST,) * 2
 
 
-class Kernel(NamedTuple):
+class Multiplication(NamedTuple):
     """A matmul to compute."""
 
     eqn: Eqn  # It is written for float32.
@@ -39,6 +39,6 @@ def rounded(x: jax.Array, dtype: str) -> jax.Array:
     return x.astype(dtype)
 
 
-def multiply(kernel: Kernel, a: jax.Array, b: jax.Array) -> jax.Array:
+def multiply(kernel: Multiplication, a: jax.Array, b: jax.Array) -> jax.Array:
     wide = a.astype(jnp.float32), b.astype(jnp.float32)
     return rounded(kernel.run(*wide, precision=HIGHEST), kernel.product.result)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jmp_scale.dynamics._readers import names
-from jmp_scale.dynamics._readers.choose import Choice, choose
+from jmp_scale.dynamics._readers.choose import Selection, choose
 from jmp_scale.dynamics._readers.split import split_runs
 from jmp_scale.dynamics._readers.steps import spread
 from jmp_scale.dynamics._readers.table import Column, Columns, LogError, Table
@@ -43,7 +43,8 @@ def _step_column(columns: Columns, rows: np.ndarray, table: Table, notes: list[s
 
 def _in_time_order(steps: np.ndarray) -> tuple[np.ndarray | slice, list[str]]:
     moves = np.diff(steps)
-    if (backs := (moves < 0).sum()) and (moves <= 0).all():
+    backs = (moves < 0).sum()
+    if backs and (moves <= 0).all():
         return slice(None, None, -1), ["The rows are newest first, and were reversed."]
     if backs > max(len(moves) / 5, 2) or (backs > 1 and len(np.unique(steps)) == len(steps)):
         return np.argsort(steps, kind="stable"), ["The rows are out of order, and were sorted."]
@@ -65,7 +66,7 @@ def _raw(column: Column, step: Column | None, loss_rows: np.ndarray) -> Series:
     return Series(steps[usable], column.values if usable.all() else column.values[usable])
 
 
-def _combined(choice: Choice, parts: list[Series]) -> Series:
+def _combined(choice: Selection, parts: list[Series]) -> Series:
     if len(parts) == 1:
         return parts[0]
     if not all(np.array_equal(part.steps, parts[0].steps) for part in parts):
@@ -90,7 +91,7 @@ def _losses_notes(steps: np.ndarray, kept: np.ndarray, later: np.ndarray) -> Ite
         yield f"{ending} If their empty losses stand for NaN, the run has diverged."
 
 
-def _run(name: str, file: str, columns: Columns, chosen: dict[str, Choice], table: Table) -> Run:
+def _run(name: str, file: str, columns: Columns, chosen: dict[str, Selection], table: Table) -> Run:
     notes, rows = list(table.notes), columns[chosen["loss"].columns[0]].rows
     faults = {names.split_run(key)[1]: fault for key, fault in table.faults.items()} | table.faults
     for rounded in table.rounded & columns.keys():
@@ -101,7 +102,8 @@ def _run(name: str, file: str, columns: Columns, chosen: dict[str, Choice], tabl
         raise LogError(faults[faulty[0]])
     series, points, first = {}, 0, None
     for role, choice in chosen.items():
-        if fault := next((faults[column] for column in choice.columns if column in faults), None):
+        fault = next((faults[column] for column in choice.columns if column in faults), None)
+        if fault:
             if role.endswith("loss"):
                 raise LogError(fault)
             notes.append(f"The {role} is ignored: {fault}")
@@ -130,13 +132,14 @@ def _run(name: str, file: str, columns: Columns, chosen: dict[str, Choice], tabl
 
 def assemble(table: Table, file_name: str) -> list[Run]:
     known = [*table.names, *table.labels]
-    listing = ", ".join(map(repr, known[:20])) + ", ..." * (len(known) > 20)
+    listing = ", ".join(map(repr, known[:20])) + (", ..." if len(known) > 20 else "")
     for wanted in (name for asked in table.asked.values() for name in asked):
         if not any(names.answers(name, wanted) for name in known):
             raise LogError(f"it has no column {wanted!r}. It has: {listing}.")
     runs = []
     for name, columns in split_runs(table).items():
-        if chosen := choose(columns, table.asked["loss"], table.asked["val_loss"]):
+        chosen = choose(columns, table.asked["loss"], table.asked["val_loss"])
+        if chosen:
             runs.append(_run(name, file_name, columns, chosen, table))
     if not runs:
         raise LogError(f"it holds no training loss. Choose a column with --loss, from: {listing}.")

@@ -7,7 +7,7 @@ from jmp_scale.dynamics._readers import names
 from jmp_scale.dynamics._readers.table import Columns, LogError
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """Columns that make one curve, by their sum or their mean."""
 
     columns: tuple[str, ...]
@@ -17,9 +17,9 @@ class Choice(NamedTuple):
         return f"the mean of {', '.join(self.columns)}" if self.mean else " + ".join(self.columns)
 
 
-def _named(asked: Sequence[str], known: Columns) -> Choice | None:
+def _named(asked: Sequence[str], known: Columns) -> Selection | None:
     found = [a if a in known else next((n for n in known if names.same(n, a)), "") for a in asked]
-    return Choice(tuple(found)) if all(found) else None
+    return Selection(tuple(found)) if all(found) else None
 
 
 def _of_role(role: str, columns: Columns) -> list[str]:
@@ -28,11 +28,11 @@ def _of_role(role: str, columns: Columns) -> list[str]:
     return sorted(found, key=lambda name: (-len(columns[name].rows), len(names.qualifiers(name))))
 
 
-def _plain(found: list[str]) -> Choice | None:
-    return next((Choice((name,)) for name in found if not names.qualifiers(name)), None)
+def _plain(found: list[str]) -> Selection | None:
+    return next((Selection((name,)) for name in found if not names.qualifiers(name)), None)
 
 
-def _training(columns: Columns) -> Choice | None:
+def _training(columns: Columns) -> Selection | None:
     found = _of_role("loss", columns) or _of_role("value", columns)
     if not found or (plain := _plain(found)):
         return plain if found else None
@@ -40,25 +40,26 @@ def _training(columns: Columns) -> Choice | None:
     shared = frozenset.intersection(*map(names.qualifiers, found))
     whole = [name for name in found if names.qualifiers(name) == shared]
     if len(whole) == 1 or _of_role("reward", columns):
-        return Choice(((whole or found)[0],))
+        return Selection(((whole or found)[0],))
     if len(found) > 1 and not all(names.qualifiers(name) <= names.YOLO_PARTS for name in found):
         advice = "Choose with --loss, and repeat it to sum parts."
         raise LogError(f"several columns could be the training loss: {found[:10]}. {advice}")
-    return Choice(tuple(found))
+    return Selection(tuple(found))
 
 
-def _validation(columns: Columns, training: Choice) -> Choice | None:
+def _validation(columns: Columns, training: Selection) -> Selection | None:
     # A test loss that is logged all along is used as validation. One final score is not.
     tests = [name for name in _of_role("test_loss", columns) if len(columns[name].rows) > 3]
     found = [n for n in _of_role("val_loss", columns) or tests if n not in training.columns]
-    if parts := set(map(names.qualifiers, training.columns)) - {frozenset(), frozenset({"value"})}:
+    parts = set(map(names.qualifiers, training.columns)) - {frozenset(), frozenset({"value"})}
+    if parts:
         twins = [name for name in found if names.qualifiers(name) in parts]
-        return Choice(tuple(twins)) if len(twins) == len(parts) else _plain(found)
+        return Selection(tuple(twins)) if len(twins) == len(parts) else _plain(found)
     # Without a plain one, these are either several validation sets, or parts of the loss.
     # One that stands alone is all that the log says about validation, whatever its name.
     others = set(map(names.qualifiers, _of_role("loss", columns)))
     sets = tuple(name for name in found if names.qualifiers(name) not in others or len(found) == 1)
-    return _plain(found) or (Choice(sets, mean=len(sets) > 1) if sets else None)
+    return _plain(found) or (Selection(sets, mean=len(sets) > 1) if sets else None)
 
 
 def _plainest_reward(name: str) -> tuple[bool, int]:
@@ -66,16 +67,18 @@ def _plainest_reward(name: str) -> tuple[bool, int]:
     return "returns" in names.words(name), len(names.qualifiers(name))
 
 
-def choose(columns: Columns, loss: Sequence[str], val_loss: Sequence[str]) -> dict[str, Choice]:
+def choose(columns: Columns, loss: Sequence[str], val_loss: Sequence[str]) -> dict[str, Selection]:
     """The columns for each role. It is empty if there is no training loss."""
-    if not (training := _named(loss, columns) if loss else _training(columns)):
+    training = _named(loss, columns) if loss else _training(columns)
+    if not training:
         return {}
     validation = _named(val_loss, columns) if val_loss else _validation(columns, training)
     chosen = {"loss": training, **({"val_loss": validation} if validation else {})}
     for role in ("accuracy", "learning_rate", "loss_scale", "skipped", "overflow", "grad_norm"):
-        if found := sorted(_of_role(role, columns), key=names.is_held_out):
-            chosen[role] = Choice((found[0],))
+        found = sorted(_of_role(role, columns), key=names.is_held_out)
+        if found:
+            chosen[role] = Selection((found[0],))
     rewards = sorted(_of_role("reward", columns), key=_plainest_reward)
     if rewards and not loss:
-        chosen["reward"] = Choice((rewards[0],))
+        chosen["reward"] = Selection((rewards[0],))
     return chosen

@@ -99,7 +99,8 @@ def _count(columns: Columns, table: Table) -> None:
             table.notes.append("The steps start again in each epoch, and were counted through.")
     for name in [n for n in columns if names.role(n) == "skipped" and n.startswith("number of")]:
         np.cumsum(columns[name].values, out=columns[name].values)
-    if (lines := columns.pop("overflow lines", None)) and "skipped" not in map(names.role, columns):
+    lines = columns.pop("overflow lines", None)
+    if lines and "skipped" not in map(names.role, columns):
         rows = functools.reduce(np.union1d, (column.rows for column in columns.values()))
         columns["skipped by overflow"] = Column(rows, np.searchsorted(lines.rows, rows, "right"))
 

@@ -75,7 +75,8 @@ def _rows(
                 if "".join(row[width:]).strip():
                     cause = f"line {line} has {len(row)} fields, but the header has {width}."
                     raise LogError(f"{cause} Is a delimiter or a decimal comma not quoted?")
-                short += [line] * (len(row) < width)
+                if len(row) < width:
+                    short.append(line)
                 row = (row + [""] * width)[:width]
             if held:
                 yield held

@@ -34,7 +34,8 @@ def _events(path: Path, table: Table) -> Iterator[tuple[int, dict[str, float] | 
             yield event.step, None if is_resumed else scalars
     except (errors.DecodeError, TypeError, ValueError) as error:
         raise LogError(f"{path.name} has a damaged event, ending at byte {read}: {error}") from None
-    if unread := path.stat().st_size - read:
+    unread = path.stat().st_size - read
+    if unread:
         table.notes.append(f"{path.name} ends in {unread} bytes that are cut short or damaged.")
 
 

@@ -26,7 +26,8 @@ def _decimal_mark(cells: Sequence[str], default: str | None) -> str | None:
         return None
     if not all(map(_GROUPED["."].fullmatch, with_comma)):
         return ","
-    if mark := "." if any("." in cell for cell in cells) else default:
+    mark = "." if any("." in cell for cell in cells) else default
+    if mark:
         return mark
     advice = "Say which, with --decimal ',' or --decimal '.'."
     raise LogError(f"the comma in {with_comma[0]!r} could mark decimals or thousands. {advice}")
@@ -37,7 +38,8 @@ def parse(cell: str, decimal: str = ".") -> float | None:
     text = cell.strip().translate(_TIDY)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if match := _TENSOR.fullmatch(text):
+    match = _TENSOR.fullmatch(text)
+    if match:
         return float(match.group(1))
     if text.endswith("%"):
         value = parse(text.rstrip("%"), decimal)
@@ -88,6 +90,7 @@ def add_texts(table: Table, columns: Texts, default_mark: str | None = None) -> 
     """Adds columns of line numbers and texts, which decide the decimal mark between them."""
     if table.decimal is None and any("," in "".join(cells) for _, cells in columns.values()):
         table.decimal = _decimal_mark([c for _, cs in columns.values() for c in cs], default_mark)
-        table.notes += ["Commas are read as decimal marks."] * (table.decimal == ",")
+        if table.decimal == ",":
+            table.notes.append("Commas are read as decimal marks.")
     for name, (lines, cells) in columns.items():
         add_cells(table, name, lines, cells, "line")

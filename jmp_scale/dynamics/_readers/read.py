@@ -21,7 +21,8 @@ _PACKED = {b"\x1f\x8b": "gzip", b"PK\3\4": "zip or Excel", b"PAR1": "Parquet", b
 
 
 def _json_format(head: str) -> str | None:
-    if not (lines := [line.strip() for line in head.splitlines() if line.strip()]):
+    lines = [line.strip() for line in head.splitlines() if line.strip()]
+    if not lines:
         raise LogError("it is empty.")
     # A trainer may print its settings as JSON before it prints its losses as text.
     quoted = [s.lstrip("[{, \t").startswith('"') for s in lines if LOSS_AND_VALUE.search(s)]
@@ -59,7 +60,8 @@ def _fill(table: Table, path: Path, format: str | None) -> None:
             return read_events([path], path.parent, table)
         raw.seek(max(path.stat().st_size - 4, 0))
         is_cut = not raw.read().rstrip(b"\0").endswith((b"\n", b"\r"))
-        head = (file := as_text(raw)).read(_HEAD)
+        file = as_text(raw)
+        head = file.read(_HEAD)
         file.seek(0)
         format = format or _json_format(head)
         _check_size([path], format or "csv")
@@ -71,7 +73,8 @@ def _fill(table: Table, path: Path, format: str | None) -> None:
             return read_lines(file, table)
         lines = [file.readline() for _ in range(_HEAD_LINES) if format != "console"]
         file.seek(0)
-        if header := find_header(lines, table.asked["loss"]):
+        header = find_header(lines, table.asked["loss"])
+        if header:
             return read_delimited(file, table, *header, is_cut)
         if format == "csv" or not read_console(file, table):
             raise LogError(

@@ -57,14 +57,15 @@ def read_lines(file: IO[str], table: Table) -> None:
     while lines := file.readlines(CHUNK_CHARACTERS):
         rows: Any = range(first, first := first + len(lines))
         try:  # One call for the whole chunk is several times faster.
-            records = json.loads(text := f"[{','.join(lines)}]")
+            text = f"[{','.join(lines)}]"
+            records = json.loads(text)
         except (ValueError, RecursionError):
             records = []
         if broken or len(records) != len(lines) or set(map(type, records)) != {dict}:
             records, rows = [], []
             for row, line in enumerate(map(str.strip, lines), first - len(lines)):
                 if not line.startswith("{"):
-                    others += [row] * bool(line)
+                    others += [row] if line else []
                 elif broken:
                     raise LogError(cause)
                 else:
@@ -113,7 +114,8 @@ def _from_lists(lists: dict[str, list[Any]]) -> list[Any]:
     rows = [(tag, row) for tag, value in lists.items() for row in value]
     if rows and all(isinstance(row, list) and len(row) == 3 for _, row in rows):
         return [{"Step": step, tag: value} for tag, (_, step, value) in rows]  # From TensorBoard.
-    if len(found := [v for v in lists.values() if v and isinstance(v[0], dict)]) == 1:
+    found = [v for v in lists.values() if v and isinstance(v[0], dict)]
+    if len(found) == 1:
         return found[0]
     lists = {key: value for key, value in lists.items() if names.role(key) and value}
     if len(set(map(len, lists.values()))) > 1:

@@ -20,7 +20,8 @@ def _named(columns: Columns, keys: tuple[str, ...]) -> list[str]:
 def _groups(columns: Columns, name: str, labels: list[str]) -> dict[str, np.ndarray]:
     """The rows for each label in a column."""
     rows, codes = columns[name]
-    if len(found := np.unique(codes)) > MOST_RUNS:
+    found = np.unique(codes)
+    if len(found) > MOST_RUNS:
         raise LogError(f"the column {name!r} has over {MOST_RUNS} labels, which is the limit.")
     return {labels[int(code)]: rows[codes == code] for code in found}
 
@@ -53,7 +54,8 @@ def _by_phase(columns: Columns, labels: list[str]) -> Columns:
 def _by_label(columns: Columns, labels: list[str]) -> dict[str, np.ndarray]:
     """The rows of each run, if a column tells runs apart."""
     for name in _named(columns, names.RUNS):
-        if len(groups := _groups(columns, name, labels)) > 1:
+        groups = _groups(columns, name, labels)
+        if len(groups) > 1:
             return groups
     for name in _named(columns, names.REPEATS):
         if 1 < len(np.unique(columns[name].values)) <= len(columns[name].rows) / 5:
@@ -65,7 +67,8 @@ def split_runs(table: Table) -> dict[str, Columns]:
     """The columns of each run. A log of one run gives it an empty name."""
     labels, asked = list(table.labels), (*table.asked["loss"], *table.asked["val_loss"])
     columns = _by_phase(_by_metric(table.take(), labels), labels)
-    if by_label := _by_label(columns, labels):
+    by_label = _by_label(columns, labels)
+    if by_label:
         return {label: _only(columns, rows) for label, rows in by_label.items()}
     runs: dict[str, Columns] = {}
     for name, column in columns.items():

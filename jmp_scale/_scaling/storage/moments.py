@@ -13,7 +13,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jmp_scale._common.trees import PyTree, is_floating, path_matches, path_name, widen
 from jmp_scale._jaxpr.walk import Eqn, Var
-from jmp_scale._scaling import blockwise, rounding, split
 from jmp_scale._scaling.state import (
     MOMENT8_VERSION,
     NARROW_VERSION,
@@ -22,6 +21,7 @@ from jmp_scale._scaling.state import (
     NarrowMoment,
     new_header,
 )
+from jmp_scale._scaling.storage import blockwise, rounding, split
 from jmp_scale._scaling.traced import Traced
 
 T = TypeVar("T")
@@ -190,7 +190,8 @@ def quantize_like(
         )
 
     def narrow(key: MomentKey, moment: PyTree, code: DTypeLike) -> PyTree:
-        if not isinstance(like := before.get(key), NarrowMoment):
+        like = before.get(key)
+        if not isinstance(like, NarrowMoment):
             return moment
         for_exponents, count = (recomputed[key], like.count) if recomputed else (moment, None)
         rows = zip(

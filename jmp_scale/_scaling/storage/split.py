@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jmp_scale._scaling import rounding
+from jmp_scale._scaling.storage import rounding
 
 # A remainder's dtype records that of its parameter, because `sync_master_weights` may be given
 # only float32 values. The byte itself is signed in both cases.

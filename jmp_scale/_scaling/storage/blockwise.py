@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jmp_scale._scaling import rounding
+from jmp_scale._scaling.storage import rounding
 
 Shape = tuple[int, ...]
 

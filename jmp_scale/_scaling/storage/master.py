@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 
 from jmp_scale._common.trees import PyTree, is_narrow, widen
 from jmp_scale._precision.casts import saturating_cast
-from jmp_scale._scaling import split
 from jmp_scale._scaling.leaves import Layout, Leaves
 from jmp_scale._scaling.lookup import find_guard, is_bare, replace_guard, unbox
 from jmp_scale._scaling.state import LossScaleState, Master16, Master24, NarrowMaster, new_header
+from jmp_scale._scaling.storage import split
 
 T = TypeVar("T")
 

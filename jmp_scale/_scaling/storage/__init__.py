@@ -1,0 +1,1 @@
+"""Master weights and narrow moments. Their classes stay in `state.py`, which pickles name."""
