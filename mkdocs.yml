@@ -62,12 +62,11 @@ nav:
       - policies.md
       - calibrate.md
   - Save memory and time:
-      - estimate.md
       - memory.md
       - quantized.md
+      - estimate.md
       - attention.md
       - master-weights.md
-      - kernels.md
       - tuning.md
   - Find a problem:
       - diagnostics.md

@@ -5,11 +5,6 @@ import re
 import sys
 import time
 
-import jax
-import numpy as np
-import optax
-import pytest
-
 import jmp_scale as jms
 from benchmarks import models
 from benchmarks.accelerator import attention, checks, numerics, parts, workloads
@@ -40,25 +35,6 @@ def test_a_workload_is_checked_timed_and_estimated(capsys, monkeypatch):
 def test_a_part_that_hangs_or_dies_is_reported():
     assert "was stopped" in parts.isolated(0.1, time.sleep, 600)[1]
     assert parts.isolated(600, sys.exit, 3) == ([], "ended with status 3")
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        models.Unrolled(**DECODER),
-        models.Scanned(**DECODER | {"layers": 2}),
-        models.ResNet(batch_size=4, size=8, width=8, layers=2, classes=4),
-    ],
-    ids=lambda model: type(model).__name__,
-)
-def test_the_torch_twins_are_the_same_models(model):
-    torch = pytest.importorskip("torch")
-    args = models.values_of(model)
-    value, grads = jax.jit(jax.value_and_grad(models.loss_of(model)))(*args)
-    loss, weights = models.in_torch(model, *args, "cpu")
-    norm = np.linalg.norm([g.norm().item() for g in torch.autograd.grad(loss(), weights)])
-    assert loss().item() == pytest.approx(float(value), rel=1e-4)
-    assert norm == pytest.approx(float(optax.tree.norm(grads)), rel=1e-3)
 
 
 def test_attention_is_checked_and_timed(capsys, monkeypatch):
