@@ -1,4 +1,4 @@
-"""Checks that the PyTorch models which are timed beside ours are the same models. It needs torch."""
+"""Checks that the PyTorch models that are timed beside ours are the same. It needs torch."""
 
 import jax
 import numpy as np
@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import models
 
+DECODER = {"layers": 1, "width": 32, "head_width": 16, "vocabulary": 64, "context": 16}
 MODELS = (
     models.Unrolled(**DECODER),
     models.Scanned(**DECODER | {"layers": 2}),

@@ -1,6 +1,7 @@
 """Lowering a call for a set of devices that its arguments are not on."""
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jmp_scale._common import nnx
 from jmp_scale._jaxpr.staging import stage
 from jmp_scale._targets.hlo import Instruction, dtype_name
 
@@ -68,7 +70,9 @@ def lower(
         given = _named_sharding(x)
         return NamedSharding(mesh, given.spec if given else PartitionSpec())
 
-    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(traced_on):
+    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(traced_on), warnings.catch_warnings():
+        if nnx.holds_node(args):  # A module's unchanged variables are no results here.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         staged = stage(fun, args, {}, scoped=True)
         program = staged.jaxpr
 

@@ -94,15 +94,16 @@ def _search(
     for number in range(1, _MOST_ATTEMPTS + 1):
         has_fitted = any(cost.fits for _, cost in tried)
         attempt = _Attempt(1 if number == _MOST_ATTEMPTS and not has_fitted else budget)
-        size = "the default plan" if number == 1 else f"a plan for {byte_size(attempt.budget)}"
-        stages.start(f"trying {size}")
+        extremes = {_UNLIMITED: "the default plan", 1: "the smallest plan"}
+        stages.start(f"trying {extremes.get(attempt.budget, 'another plan')}")
         with requested(Request(attempt.budget, costs, attempt.note)):
             compile_it = lower()
             if any(attempt.choices == earlier.choices for earlier, _ in tried):
                 break
             cost = stages.advance(compile_it())
         tried.append((attempt, cost))
-        if not attempt.plans or (cost.fits and number == 1):
+        is_last = number == 1 if cost.fits else attempt.budget == 1
+        if not attempt.plans or is_last:
             break
         too_much = too_much if cost.fits else min(too_much, attempt.expected)
         budget = int(max(min(attempt.expected + limit - cost.peak_bytes, 0.98 * too_much), 1))
