@@ -4,20 +4,26 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage, stats
+from scipy import ndimage, special, stats
 
 _MAX_POINTS = 200  # Theil-Sen is quadratic, so longer curves are first reduced to block medians.
 
 
+def _spreads(rows: np.ndarray) -> np.ndarray:
+    # SciPy's own takes longer to check its arguments than all the rest of an analysis does.
+    deviations = np.abs(rows - np.median(rows, -1, keepdims=True))
+    return np.median(deviations, -1) / special.ndtri(0.75)
+
+
 def spread(x: np.ndarray) -> float:
     """The standard deviation, estimated from the median absolute deviation."""
-    return float(stats.median_abs_deviation(x, scale="normal")) if len(x) else 0.0
+    return float(_spreads(x)) if len(x) else 0.0
 
 
 def noises(rows: np.ndarray) -> np.ndarray:
     """The point-to-point noise of each row. Second differences take the trend out."""
     second_differences = np.diff(rows, 2)
-    typical = stats.median_abs_deviation(second_differences, axis=-1, scale="normal")
+    typical = _spreads(second_differences)
     # Rounded losses repeat so often that the median deviation can be zero.
     coarse = np.abs(second_differences).mean(-1) * ((second_differences != 0).sum(-1) > 4)
     return np.where(typical > 0, typical, coarse) / math.sqrt(6)
@@ -48,7 +54,8 @@ def slope(y: np.ndarray) -> Slope:
     size = math.ceil(len(y) / _MAX_POINTS)
     y = blocks(y, size)
     x = np.arange(len(y))
-    value = float(stats.theilslopes(y, x).slope)
+    first, second = np.triu_indices(len(y), 1)
+    value = float(np.median((y[second] - y[first]) / (second - first)))
     residuals = y - value * x
     sigma = spread(residuals) or noise(y)
     residuals = np.clip(residuals - np.median(residuals), -3 * sigma, 3 * sigma)
