@@ -15,6 +15,7 @@ from jmp_scale._jaxpr.walk import Aval, Eqn, Jaxpr, Value, aval_of
 
 Function = Callable[..., Sequence[Value]]
 _LEAST_TABLE = 2**22
+_LEAST_WIDTH = 32  # Shorter rows are more likely coordinates than an embedding.
 _ROWS = {"collapsed_slice_dims": (0,), "start_index_map": (0,), "operand_batching_dims": ()}
 
 
@@ -40,6 +41,7 @@ def is_sharded_lookup(eqn: Eqn) -> bool:
     return (
         table.dtype in (jnp.float32, jnp.bfloat16)
         and table.size >= _LEAST_TABLE
+        and table.shape[-1] >= _LEAST_WIDTH
         and tuple(eqn.params["slice_sizes"]) == (1, table.shape[-1])
         and numbers.offset_dims == (indices.ndim - 1,)
         and all(getattr(numbers, name) == value for name, value in _ROWS.items())
@@ -72,7 +74,8 @@ _unchecked_p.multiple_results = True
 
 @_unchecked_p.def_abstract_eval
 def _varying_as_first(first: Aval, *_: Aval, body: Jaxpr) -> list[Aval]:
-    return [x.update(manual_axis_type=first.manual_axis_type) for x in body.out_avals]
+    whole = first.sharding.update(spec=jax.P())
+    return [first.update(shape=x.shape, dtype=x.dtype, sharding=whole) for x in body.out_avals]
 
 
 def _lower_unchecked(context: mlir.LoweringRuleContext, *args: Value, body: Jaxpr) -> Value:

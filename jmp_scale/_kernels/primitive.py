@@ -54,9 +54,7 @@ def _lower(
         results = kernel.lower(context, fun, *args)
         if results is not None:
             return results
-    spread = None if is_local(context) else call.schedule.spread
-    call = dataclasses.replace(call, schedule=spread or call.schedule)
-    blocks = functools.partial(compute, call=call, is_spread=spread is not None)
+    blocks = functools.partial(compute, call=call, is_sharded=not is_local(context))
     return mlir.lower_fun(blocks)(context, *args)
 
 

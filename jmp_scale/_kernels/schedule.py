@@ -189,9 +189,16 @@ def _result_shardings(call: Invocation, args: Sequence[Value]) -> list[jax.Named
 
 
 def compute(
-    *args: Value, call: Invocation, kernel: Attend | None = None, is_spread: bool = False
+    *args: Value, call: Invocation, kernel: Attend | None = None, is_sharded: bool = False
 ) -> Sequence[Value]:
-    run = lambda *args: _compute(args, call, kernel, is_spread)
+    """Gives the call's results. `is_sharded` says that it is being lowered for several devices."""
+    spread = call.schedule.spread if is_sharded else None
+    blocked = dataclasses.replace(call, schedule=spread or call.schedule)
+
+    def run(*args: Value) -> list[Value]:
+        gathered = list(map(_whole, args, call.tilings()[0])) if is_sharded and not spread else args
+        return _compute(gathered, blocked, kernel, is_spread=spread is not None)
+
     return automatically(run, lambda: _result_shardings(call, args))(*args)
 
 
@@ -216,8 +223,6 @@ def _compute(
     on_tile = lambda tile: lambda xs: call.schedule.block(tile, xs[:count])
     block = lambda tile, parts: _on_block(call, on_tile(tile), parts)
     inputs, outputs = call.tilings()
-    if not is_spread and not call.schedule.spread:
-        args = list(map(_whole, args, inputs))
     gives_gradients = call.mode in (Mode.BACKWARD, Mode.BOTH)
     gradients = range(len(outputs) - len(call.live), len(outputs)) if gives_gradients else ()
     free = gradients if is_spread or any(call.scaled) else ()

@@ -79,12 +79,17 @@ def lower(
         def estimated(*arrays: jax.Array) -> list[jax.Array]:
             return jax.core.eval_jaxpr(program.jaxpr, program.consts, *arrays)
 
-        lowered = jax.jit(
+        traced = jax.jit(
             estimated,
             in_shardings=tuple(map(placed, staged.inputs)),
             donate_argnums=[i for i, owner in enumerate(staged.positions()) if owner in donated],
             keep_unused=True,
-        ).lower(*map(typed, staged.inputs))
+        ).trace(*map(typed, staged.inputs))
+        # JAX would lower for the devices of an explicit mesh, which may be this machine's.
+        absent = "tpu" if devices[0].platform == "tpu" else "cuda"
+        lowered = traced.lower(
+            lowering_platforms=None if devices[0] in jax.devices() else (absent,)
+        )
     module = lowered.compiler_ir("stablehlo")
     if module is not None:
         _annotate_operand_types(module)

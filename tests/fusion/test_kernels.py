@@ -142,6 +142,16 @@ def test_splash_compiles(length):
     assert report.temporary_bytes < 4 * length**2 * 2  # One bfloat16 matrix for each head.
 
 
+def test_cudnn_is_lowered_in_a_checked_shard_map_and_on_explicit_axes(cudnn):
+    fun = jax.grad(lambda *args: mixed(masked(CAUSAL))(*args).sum())
+    lowered = lambda fun, *args: jax.jit(fun).trace(*args).lower(lowering_platforms=("cuda",))
+    checked = jax.shard_map(fun, mesh=two_devices(), in_specs=P("x"), out_specs=P("x"))
+    texts = [lowered(checked, *qkv()).as_text()]
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        texts.append(lowered(fun, *jax.device_put(qkv(), P("x"))).as_text())
+    assert all("fmhaSoftmaxBackward" in text and "dot_general" not in text for text in texts)
+
+
 def test_cudnn_is_lowered_and_tangents_use_the_blocks(cudnn):
     fun, (q, k, v) = mixed(masked(CAUSAL)), qkv()
     assert "or cuDNN on an NVIDIA GPU" in fun.plan(q, k, v).matmuls[0].fusion
@@ -154,7 +164,7 @@ def test_cudnn_is_lowered_and_tangents_use_the_blocks(cudnn):
     backward = jax.eval_shape(lambda *x: jax.vjp(fun, *x)[1], q, k, v)
     assert "SoftmaxBackward" in calls(lambda f, x: f(x), backward, q, platform="cuda")
     text = jax.jit(fun).trace(*sharded).lower(lowering_platforms=("cuda",)).as_text()
-    assert "CustomSPMDPartitioning" in text
+    assert "fmhaSoftmaxBackward" in text
 
 
 def test_heads_that_change_places_get_no_kernel():

@@ -105,7 +105,7 @@ def test_an_embeddings_gradient_is_summed_in_float32(words, spec):
     """One word comes 2,000 times, and some are out of range."""
     ids = jnp.zeros((4, 512), jnp.int32).at[:, :12].set(jnp.arange(-3, 9) * 3)
     fun = lambda table, ids: jnp.nansum(jnp.take(table["embedding"], ids, 0))
-    table, on = {"embedding": normal(words, 8)}, functools.partial(NamedSharding, mesh_of())
+    table, on = {"embedding": normal(words, 32)}, functools.partial(NamedSharding, mesh_of())
     with as_if_large():
         placed = jax.device_put((table, ids), (on(spec), on(P("x"))))
         grads = jax.jit(jax.grad(mixed(fun)), out_shardings=on(spec))(*placed)
@@ -117,7 +117,7 @@ def test_an_embeddings_gradient_is_summed_in_float32(words, spec):
 
 def test_a_table_that_is_not_trained_or_is_exempt_stays_exact():
     on = NamedSharding(mesh_of(), P("x"))
-    table, ids = jax.device_put(({"angles": normal(64, 8)}, jnp.arange(64)), on)
+    table, ids = jax.device_put(({"angles": normal(64, 32)}, jnp.arange(64)), on)
     fun = lambda scale, table: jnp.sum(scale * table["angles"][ids] ** 2)
     exempt = jms.get_policy("mixed_bfloat16", exempt="angles")
     with as_if_large():
@@ -170,3 +170,11 @@ def test_replicas_do_not_train_alone_in_silence(averages_loss):
         trained(alone, axis_name="b")
     for replica in np.asarray(trained(lambda w, x: plain(jax.lax.pmean(w, "b"), x))):
         assert error(replica, -jax.grad(plain)(w[0], x)) < 1e-6
+
+
+def test_a_second_derivative_outside_jit():
+    attend = lambda q, k, v: jnp.sum(jax.nn.dot_product_attention(q, k, v, is_causal=True) ** 2)
+    twice = lambda fun: jax.grad(lambda *args: jnp.sum(jax.grad(fun)(*args) ** 2))
+    args = [normal(4, 128, 1, 16, seed=i) for i in range(3)]
+    placed = jax.device_put(args, NamedSharding(mesh_of(), P("x")))
+    assert error(twice(mixed(attend))(*placed), jax.jit(twice(attend))(*args)) < 0.03

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ def _decimal_mark(cells: Sequence[str], default: str | None) -> str | None:
 
 def parse(cell: str, decimal: str = ".") -> float | None:
     """A cell's number, or None if it is empty. Raises ValueError if it is neither."""
-    text = cell.strip().translate(_TIDY)
+    text = unicodedata.normalize("NFKC", cell).strip().translate(_TIDY)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     match = _TENSOR.fullmatch(text)
