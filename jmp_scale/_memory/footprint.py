@@ -223,6 +223,13 @@ class _Timeline:
             given[i] = self.typed(body.invars[i])
             given[i].reads = dict.fromkeys(inputs[i].reads, given[i].elements * given[i].width)
 
+        # Going back over the layers, XLA copies each saved input out of its stack, and writes the
+        # next cotangent beside the last.
+        saved = {walk.size(body.invars[i]) for i in sliced}
+        pairs = zip(carried, results, strict=False)
+        streams = [x for i, x in pairs if walk.size(body.invars[i]) in saved]
+        copies = [self.allocate(_Value(2 * x.elements, x.width)) for x in streams]
+
         def finish(place: int, value: _Value) -> None:
             """Writes to a carry or a stack. A matmul adds to a carry without a buffer between."""
             if place < len(carried) and results[place].copies[value.width] in value.reads:
@@ -235,7 +242,7 @@ class _Timeline:
         self.trips *= walk.nominal(eqn.params["length"])
         self.body(body, given, finish)
         self.trips = before
-        self.hold([*results, *(x for i, x in enumerate(inputs) if i not in carried)])
+        self.hold([*results, *copies, *(x for i, x in enumerate(inputs) if i not in carried)])
         return results
 
     def control_flow(self, eqn: Eqn, args: list[_Value], results: list[_Value]) -> list[_Value]:

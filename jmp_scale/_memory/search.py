@@ -32,6 +32,8 @@ def _tighter(choices: Choices, room: Room) -> Iterator[Choices]:
         yield choices._replace(loss_split=2 * choices.loss_split)
     if choices.tiles < _MOST_PARTS:
         yield choices._replace(tiles=max(4, 2 * choices.tiles))
+    if choices.tiles == 1:  # A few tiles may cost more in float32 sums than they save.
+        yield choices._replace(tiles=16)
     for group in {choices.group + 1, 2 * choices.group}:
         if group < room.layers:
             yield choices._replace(group=group)
