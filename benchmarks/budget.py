@@ -115,9 +115,8 @@ def compile_time(layers=32):
     times = {}
     for name, (loss, state) in contenders.items():
         step = fine_tuning(model, loss, **state)
-        times[name] = cold(jms.estimate, *step, target=TARGET, memory=ROOMY, donate_argnums=(0, 1))[
-            1
-        ]
+        options = {"target": TARGET, "memory": ROOMY, "donate_argnums": (0, 1)}
+        _, times[name] = cold(jms.estimate, *step, **options)
     rows = [(name, x, x / next(iter(times.values()))) for name, x in times.items()]
     show(f"Compiling a step of {layers} unrolled layers", ("", "CPU seconds", "ratio"), rows)
 

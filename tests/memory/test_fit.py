@@ -129,10 +129,10 @@ def test_fits_is_judged_by_what_jax_can_use():
 
 @needs_compiler("h100")
 def test_the_report_shows_what_xla_recomputes():
-    model = llama.Llama1B(layers=4, is_scanned=False, vocabulary=1024)
-    gradient, args = jax.grad(models.loss_of(model, jnp.bfloat16)), models.shapes_of(model)
+    model = llama.Llama1B(layers=3)
+    gradient, args = jax.grad(models.loss_of(model)), models.shapes_of(model)
     roomy = jms.estimate(gradient, *args, target="h100", memory="1 TiB")
-    tight = jms.estimate(gradient, *args, target="h100", memory=roomy.peak_bytes * 2 // 3)
+    tight = jms.estimate(gradient, *args, target="h100", memory=roomy.peak_bytes * 3 // 4)
     assert not roomy.recomputed_kernels and "XLA repeats" in str(tight)
     assert tight.recomputed_flops == tight.flops - roomy.flops > 0
 
