@@ -332,5 +332,5 @@ def _fault_finder(
     """
     if not hoist:
         return lambda: find_fault(shards.total(squares), names)
-    totals = shards.total_if_needed(~good, squares)
+    totals = shards.total_on_bad_step(good, squares)
     return functools.partial(find_fault, totals, names, worst_leaf(totals))

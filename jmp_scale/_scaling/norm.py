@@ -127,9 +127,9 @@ class Shards(NamedTuple):
             return local + lax.psum(jnp.where(jnp.isfinite(local), 0, local), self.untracked)
         return local
 
-    def total_if_needed(self, is_needed: jax.Array, local: jax.Array) -> jax.Array:
-        """`total`, but with no collective, and no meaning, unless it `is_needed`."""
+    def total_on_bad_step(self, is_good: jax.Array, local: jax.Array) -> jax.Array:
+        """`total`, but zeros on a good step, which then needs no collective."""
         if not (self.named or self.untracked):
             return local
         zeros = jnp.zeros(local.shape, local.dtype)
-        return lax.cond(is_needed, lambda: self.total(local), lambda: zeros)
+        return lax.cond(is_good, lambda: zeros, lambda: self.total(local))

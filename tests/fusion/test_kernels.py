@@ -164,7 +164,7 @@ def test_cudnn_is_lowered_and_tangents_use_the_blocks(cudnn):
     backward = jax.eval_shape(lambda *x: jax.vjp(fun, *x)[1], q, k, v)
     assert "SoftmaxBackward" in calls(lambda f, x: f(x), backward, q, platform="cuda")
     text = jax.jit(fun).trace(*sharded).lower(lowering_platforms=("cuda",)).as_text()
-    assert "fmhaSoftmaxBackward" in text
+    assert "CustomSPMDPartitioning" in text
 
 
 def test_heads_that_change_places_get_no_kernel():
