@@ -141,6 +141,10 @@ def run_node(node: Node, tile: Tile, args: list[Value]) -> Value:
     if isinstance(op, Pick):
         return op(args[0], args[1]).reshape(shape)
     assert isinstance(op, core.Primitive)
+    if op.name == "pvary":  # A block may already vary where the whole did not.
+        varying = jax.typeof(args[0]).manual_axis_type.varying
+        missing = tuple(name for name in params["axes"] if name not in varying)
+        return op.bind(*args, **params | {"axes": missing}) if missing else args[0]
     cut = [axis.index for axis in node.tiling if axis]
     result = op.bind(*args, **params | resized(op.name, params, shape, cut, args))
     for axis, span in zip(node.tiling, tile, strict=True):

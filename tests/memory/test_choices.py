@@ -69,8 +69,13 @@ def test_a_float32_policy_changes_nothing_but_the_order_of_sums(choice, monkeypa
 def test_a_recomputed_matmul_rounds_as_it_did(policy, monkeypatch):
     loss, args = MODELS["scanned"]()
     expected = jax.jit(jax.grad(jms.autocast(loss, policy)))(*args)
+    exact = jax.jit(jax.grad(loss))(*args)
     force(monkeypatch, CHOICES["all"])
-    assert error(jax.jit(jax.grad(budgeted(loss, policy)))(*args), expected) < 0.01
+    found = jax.jit(jax.grad(budgeted(loss, policy)))(*args)
+    # Another fusion may change a last bit. In float8, one value that then rounds the other way
+    # changes the roundings of every later layer, by a part of the format's own error.
+    assert error(found, expected) < max(0.01, 0.5 * error(expected, exact))
+    assert error(found, exact) < 1.1 * error(expected, exact)
 
 
 @pytest.mark.parametrize("name", ["scanned", "unrolled"])
