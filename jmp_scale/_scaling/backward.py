@@ -5,7 +5,7 @@ A rule that clips, normalizes or adds noise is not, and must get what it would g
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +14,9 @@ from jax import lax
 from jmp_scale._common.trees import is_inexact, widen
 from jmp_scale._jaxpr import primitives as p, walk
 from jmp_scale._jaxpr.flat import CARRY, LINK, Flat, FlatValue, Path, Step
-from jmp_scale._jaxpr.replay import Env, as_if, bind, shard_map_like
+from jmp_scale._jaxpr.replay import Env, as_if, bind, scan_like, shard_map_like
 from jmp_scale._jaxpr.slices import reachable
-from jmp_scale._jaxpr.walk import Eqn, Jaxpr, Value, is_float, is_var, opened
+from jmp_scale._jaxpr.walk import Jaxpr, Value, is_float, is_var, opened
 from jmp_scale._scaling.scales import times
 
 # These are linear in all their operands together, so one that is a constant must be zero.
@@ -155,22 +155,10 @@ class _Runner:
             return shard_map_like(eqn, functools.partial(run, bodies[0]), args)
         if step.name == p.SCAN:
             args = self._as(flat.bodies[step.path, id(bodies[0])][0], step.inputs, args)
-            return _scan(eqn, functools.partial(run, bodies[0]), args)
+            return scan_like(eqn, functools.partial(run, bodies[0]), args)
         if step.name == p.REMAT and eqn.params["prevent_cse"]:
             args = lax.optimization_barrier(args)
         return run(bodies[0], *args)
-
-
-def _scan(eqn: Eqn, body: Callable[..., list[Value]], args: Sequence[Value]) -> list[Value]:
-    fixed, carried, sliced = ([args[i] for i in part] for part in walk.scan_inputs(eqn))
-
-    def trip(carry: list[Value], xs: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = body(*fixed, *carry, *xs)
-        return results[: len(carry)], results[len(carry) :]
-
-    options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
-    carry, stacks = lax.scan(trip, carried, sliced, **options)
-    return [*carry, *stacks]
 
 
 def is_linear(jaxpr: Jaxpr, cotangents: int) -> bool:
